@@ -1,0 +1,3 @@
+from grpo_debug.cli import main
+
+main()

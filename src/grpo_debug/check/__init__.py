@@ -1,0 +1,1 @@
+"""The checker: runs a GRPO script, records it, and judges what it did."""

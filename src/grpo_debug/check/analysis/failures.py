@@ -1,0 +1,85 @@
+"""Traces a crash, or a NaN, back to the operation where it began."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from grpo_debug.check.analysis import advantages
+from grpo_debug.check.analysis.advantages import Advantage
+from grpo_debug.check.analysis.replay import as_array
+from grpo_debug.check.capture import distributions
+from grpo_debug.check.capture.sites import Site
+from grpo_debug.check.capture.tape import Op, Period, Value, ancestors
+
+_RECENT_GUARDS = 3
+
+
+@dataclass
+class Failure:
+    """What the tape says about an exception that ended the script."""
+
+    site: Site
+    weights: Value | None = None  # a sampler was given these, and they are not probabilities
+    division: Advantage | None = None  # an advantage was divided by a spread of 0
+    origin: Value | None = None  # where the NaN that was tripped over began
+
+
+def non_finite(value: Value) -> str:
+    if value.data is None or not value.floating:
+        return ""
+    data = as_array(value.data)
+    return "NaN" if np.isnan(data).any() else "inf" if np.isinf(data).any() else ""
+
+
+def trace(value: Value) -> list[Value]:
+    """The chain of non-finite values that ends at `value`, from where it began."""
+    path = [value]
+    while True:
+        # An infinite logit is a mask, and harmless unless a token is picked there.
+        parents = [parent for parent in path[-1].inputs if non_finite(parent) == "NaN"]
+        parents = parents or [parent for parent in path[-1].inputs if non_finite(parent) and not parent.wide]
+        if not parents:
+            return [step for step in reversed(path) if step.op is not None] or path
+        path.append(min(parents, key=lambda parent: parent.time))
+
+
+def divides_by_zero(value: Value) -> Advantage | None:
+    """The advantage that `value` is, if its divisor holds a 0."""
+    found = next((advantage for advantage in advantages.find([value]) if advantage.value is value), None)
+    return found if found and found.divisor and (as_array(found.divisor.data) == 0).any() else None
+
+
+def examine(error: BaseException, site: Site, op: Op | None, period: Period) -> Failure:
+    """`op` is the operation that raised, if one did; otherwise the script may have raised on a test."""
+    failure = Failure(site)
+    if op is not None and isinstance(error, ArithmeticError):
+        failure.division = divides_by_zero(Value(float("nan"), (), True, op=op))
+    tested = [
+        guard
+        for guard in list(period.guards)[-_RECENT_GUARDS:]
+        if guard.site and guard.site.user[:1] and _same_code(guard.site, site)
+    ]
+    suspects = op.inputs if op else ancestors(tested, lambda value: value.floating)
+    for suspect in reversed([value for value in suspects if value.floating and value.data is not None]):
+        if non_finite(suspect) == "NaN":
+            failure.origin = trace(suspect)[0]
+            failure.division = failure.division or divides_by_zero(failure.origin)
+            break
+        samples = op.name == "multinomial" if op else isinstance(error, ValueError) and _from_distributions(error)
+        if samples and suspect.wide and not suspect.exponentiated:
+            failure.weights = next((v for v in distributions.chain(suspect) if v.site != suspect.site), suspect)
+            break
+    return failure
+
+
+def _same_code(first: Site, second: Site) -> bool:
+    return bool(second.user) and first.user[0][0] is second.user[0][0]
+
+
+def _from_distributions(error: BaseException) -> bool:
+    traceback = error.__traceback__
+    while traceback is not None and traceback.tb_next is not None:
+        traceback = traceback.tb_next
+    return traceback is not None and traceback.tb_frame.f_locals.get("param") == "probs"

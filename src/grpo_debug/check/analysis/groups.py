@@ -1,0 +1,168 @@
+"""Samples, and the groups that share a baseline, as found by changing one reward at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from grpo_debug.check.analysis.advantages import Advantage
+from grpo_debug.check.analysis.replay import Replay, as_array, like
+from grpo_debug.check.analysis.run import Rollout
+from grpo_debug.check.capture.tape import Array, Value
+
+
+@dataclass(eq=False)
+class Sample:
+    """The tokens that get one advantage: as a rule, one completion."""
+
+    advantage: Advantage
+    element: int
+    value: float
+    reward: float
+    draws: list[int]
+    tokens: tuple[int, ...]
+    sure: bool
+    exact: bool
+    pool: Hashable | None = None  # equal among samples that share a baseline
+    rank: tuple[int, int] = (0, 0)  # where its reward stands among all the rewards
+    prompt: int | None = None
+
+
+@dataclass(eq=False)
+class Groups:
+    samples: list[Sample]
+    unweighted: int  # prompts whose scored samples all got a constant 0, by a branch of the script
+    by_pool: dict[Hashable, list[Sample]] = field(default_factory=dict)
+    by_prompt: dict[int, list[Sample]] = field(default_factory=dict)
+
+    @property
+    def baselines(self) -> list[list[Sample]]:
+        """The groups as the script sees them, or by prompt where it takes no baseline."""
+        return list((self.by_pool or self.by_prompt).values())
+
+    @property
+    def size(self) -> int:
+        return Counter(map(len, self.baselines)).most_common(1)[0][0] if self.baselines else 0
+
+
+def tied(members: list[Sample]) -> bool:
+    first = members[0]
+    if any(member.reward != first.reward for member in members):
+        return False
+    centring = first.advantage.centring
+    if centring is None or centring.result.size != first.advantage.value.size:
+        return True
+    # Only the trained members are known, so see that the baseline agrees.
+    return bool(abs(as_array(centring.result.data).ravel()[first.element]) <= 0.02 * abs(first.reward) + 1e-9)
+
+
+@functools.cache
+def of(rollout: Rollout) -> Groups:
+    found: dict[tuple[Value, int], Sample] = {}
+    constant: list[int] = []
+    sequences = rollout.sequences
+    for update in rollout.updates:
+        if update.sequences is not sequences:
+            continue
+        probe, matches = update.probe, update.matches
+        owners = [
+            (advantage, element) for advantage in update.structure.advantages for element in range(advantage.value.size)
+        ]
+        members: dict[int, list[int]] = defaultdict(list)
+        for token in update.drawn.tolist():
+            members[int(probe.slots[token])].append(token)
+        for slot, tokens in members.items():
+            if slot < 0 or (owners[slot][0].value, owners[slot][1]) in found:
+                continue
+            advantage, element = owners[slot]
+            draws = matches.draw[tokens].tolist()
+            found[advantage.value, element] = Sample(
+                advantage,
+                element,
+                float(probe.advantage[tokens[0]]),
+                _reward(advantage, element),
+                draws,
+                tuple(sequences.token[draws].tolist()),
+                bool(matches.sure[tokens[0]]),
+                bool(matches.exact[tokens].all()),
+            )
+        constant += matches.draw[(matches.draw >= 0) & (probe.slots == -1)].tolist()
+
+    samples = sorted(found.values(), key=lambda sample: (sample.advantage.value.time, sample.element))
+    _assign_pools(samples)
+    known = [sample for sample in samples if sample.sure and sequences.knows_prompt(sample.draws[0])]
+    others = sorted({sequences.first_of(draw) for draw in constant}) if sequences.autoregressive else []
+    labels = sequences.prompts([sequences.first_of(sample.draws[0]) for sample in known] + others)
+    groups = Groups(samples, len(set(labels[len(known) :]) - set(labels[: len(known)])))
+    for sample, label in zip(known, labels, strict=False):
+        sample.prompt = label
+        groups.by_prompt.setdefault(label, []).append(sample)
+    for sample in samples:
+        if sample.pool is not None:
+            groups.by_pool.setdefault(sample.pool, []).append(sample)
+    return groups
+
+
+def _reward(advantage: Advantage, element: int) -> float:
+    rewards = as_array(advantage.rewards.data)
+    shape = advantage.centring.result.shape if advantage.centring else advantage.value.shape
+    if rewards.size != advantage.value.size:
+        rewards = np.broadcast_to(rewards, shape if np.prod(shape) == advantage.value.size else advantage.value.shape)
+    return float(rewards.ravel()[element])
+
+
+def _assign_pools(samples: list[Sample]) -> None:
+    by_rewards: dict[Value, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        centring = sample.advantage.centring
+        sample.rank = (sample.advantage.value.time, sample.element)
+        if centring is None or centring.result.size != sample.advantage.value.size:
+            continue
+        rewards = max(centring.shared, key=lambda value: (value.size, value.time))
+        if rewards.size > 1 and rewards.floating:
+            by_rewards[rewards].append(sample)
+        elif centring.average.size == 1:
+            sample.pool = centring.average
+        else:
+            by_rewards[centring.average].append(sample)
+    for rewards, members in by_rewards.items():
+        _probe_pools(rewards, members)
+
+
+def _probe_pools(rewards: Value, samples: list[Sample]) -> None:
+    centrings = [sample.advantage.centring for sample in samples if sample.advantage.centring]
+    replay = Replay({centring.result for centring in centrings}, lambda value: value.time <= rewards.time)
+
+    def read(entries: Array, own: bool = False) -> Array:
+        trial = replay.run({rewards: like(rewards, entries)})
+        tables = {
+            c.result: np.broadcast_to(as_array(trial[c.rewards if own else c.result]), c.result.shape).ravel()
+            for c in centrings
+        }
+        return np.array([tables[c.result][sample.element] for c, sample in zip(centrings, samples, strict=True)])
+
+    serial = np.arange(1.0, rewards.size + 1)
+    entry = read(serial, own=True) / read(np.ones(rewards.size), own=True) - 1
+    traced = np.isfinite(entry).all() and np.abs(entry - np.rint(entry)).max() < 1e-3 and np.ptp(entry) > 0
+    entry = np.rint(entry) if traced else np.full(len(samples), -1)
+    base = np.random.default_rng(0).uniform(0.1, 0.9, rewards.size)
+    before = read(base)
+    covered = np.zeros(rewards.size, dtype=bool)
+    for index in np.unique(entry).astype(int) if traced else range(rewards.size):
+        if covered[index]:
+            continue
+        changed = (
+            np.abs(read(base + np.where(serial == index + 1, 0.5 * (base < 0.5) - 0.5 * (base >= 0.5), 0)) - before)
+            > 1e-6
+        )
+        for position in np.flatnonzero(changed | (entry == index)):
+            samples[position].pool = (rewards, int(index))
+            if traced:
+                covered[int(entry[position])] = True
+    for sample, index in zip(samples, entry.astype(int).tolist(), strict=True):
+        if traced:
+            sample.rank = (rewards.time, index)

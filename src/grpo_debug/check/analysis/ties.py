@@ -1,0 +1,160 @@
+"""What the script's own advantage code makes of a group of equal rewards."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from grpo_debug.check.analysis import structure
+from grpo_debug.check.analysis.advantages import Advantage, data_parents
+from grpo_debug.check.analysis.replay import DivergedError, FailedError, Replay, UnknownError, as_array, flipped, like
+from grpo_debug.check.analysis.run import Update
+from grpo_debug.check.capture import kinds
+from grpo_debug.check.capture.tape import Period, Value, ancestors
+
+# 0 and 1 are summed exactly; 0.7 leaves a rounding residue, which an exact test for 0 lets through.
+TIES = (0.0, 1.0, 0.7)
+
+
+@dataclass(frozen=True)
+class Tie:
+    outcome: Literal["finite", "guarded", "broken"]
+    advantage: Advantage
+    reward: float = 0.0
+    result: str = ""  # what came out, when broken
+    epsilon: float | None = None
+    centred: bool | None = None  # whether equal rewards cancel
+
+
+@functools.cache
+def probe(update: Update) -> Tie:
+    found = update.structure.advantages
+    outcomes = [_probe_stage(update, found)]
+    while found := [advantage.earlier for advantage in found if advantage.earlier]:
+        outcomes.append(_probe_stage(update, found))
+    return next((tie for tie in outcomes if tie.outcome == "broken"), outcomes[0])
+
+
+def _probe_stage(update: Update, advantages: list[Advantage]) -> Tie:
+    first = next((advantage for advantage in advantages if advantage.divisor), advantages[0])
+    rewards = _rewards(advantages)
+    if not rewards:
+        raise UnknownError("the advantages were computed out of sight, so equal rewards could not be tried")
+    values = update.structure.values
+    scored = structure.descendants(values, update.structure.scores)
+    weighted = structure.descendants(values, [advantage.value for advantage in advantages])
+    entries = {parent for value in scored for parent in value.inputs if parent in weighted and parent not in scored}
+    oldest = min(reward.time for reward in rewards)
+    replay = Replay(
+        [*entries, *(a.value for a in advantages)], lambda v: v.time < oldest or v in rewards, precise=False
+    )
+    centred, epsilon = None, None
+    for reward in TIES:
+        overrides = {value: like(value, reward, precise=False) for value in rewards}
+        try:
+            trial = replay.run(overrides)
+        except DivergedError:
+            return Tie("guarded", first)
+        except FailedError as failure:
+            if not isinstance(failure.error, ArithmeticError):
+                raise
+            result = type(failure.error).__name__
+        else:
+            entered = np.concatenate([as_array(trial[entry]).ravel() for entry in entries or [first.value]])
+            result = "" if np.isfinite(entered).all() else "NaN" if np.isnan(entered).any() else "inf"
+            if first.divisor is not None and reward == 0:
+                epsilon = float(np.abs(as_array(trial[first.divisor])).min())
+            if first.centring is not None and reward == 1:
+                centred = bool(np.abs(np.nan_to_num(as_array(trial[first.centring.result]))).max() < 0.02)
+        if result:
+            guarded = _branches_on_ties(update, rewards, scored, max(value.time for value in entries or [first.value]))
+            return Tie("guarded", first) if guarded else Tie("broken", first, reward, result)
+    if first.divisor is not None and first.divisor not in trial:
+        raise UnknownError("the divisor could not be recomputed from equal rewards")
+    return Tie("finite", first, epsilon=epsilon, centred=centred)
+
+
+def _rewards(advantages: list[Advantage]) -> set[Value]:
+    """The rewards where they first appear, so that a filter on the way sees the tie too."""
+    shared = {value for a in advantages for value in (*a.shared, *(a.centring.shared if a.centring else ()))}
+    centred = {a.centring.result for a in advantages if a.centring}
+    shared -= structure.descendants(ancestors(shared, lambda value: value in centred), centred)
+    # Rewards that are floats: those of samples that were not trained on count as well.
+    for advantage in advantages:
+        if advantage.centring and any(not value.shape for value in advantage.centring.shared):
+            average = advantage.centring.average
+            if average.name != "add":
+                shared.update(value for value in average.inputs if not value.shape)
+    roots, pending = set(), list(shared)
+    while pending:
+        value = pending.pop()
+        parents = data_parents(value) if value.name in kinds.COPIES and not value.pick else []
+        listed = (
+            value.op is not None
+            and value.name in ("tensor", "array", "asarray", "as_tensor")
+            and not any(p.shape for p in parents)
+        )
+        if not parents or (listed and len(parents) < value.size) or any(parent.data is None for parent in parents):
+            roots.add(value)
+        else:
+            pending += [parent for parent in parents if parent not in shared]
+            shared.update(parents)
+    return roots
+
+
+def _branches_on_ties(update: Update, rewards: set[Value], scored: set[Value], before: int) -> bool:
+    """Whether the script tests for a tie, and would have taken another branch whatever the tied value."""
+    oldest = min(reward.time for reward in rewards)
+    for guard in update.period.guards:
+        if not oldest < guard.time < before:
+            continue
+        replay = Replay([guard], lambda value: value.time < oldest or value in rewards, precise=False)
+        tested = [value for value in replay.values if value in rewards]
+        if not tested or not scored.isdisjoint(replay.values) or (len(tested) == 1 and tested[0].size == 1):
+            continue
+        try:
+            trials = [
+                replay.run({value: like(value, reward, precise=False) for value in tested}) for reward in TIES[:2]
+            ]
+        except UnknownError:
+            continue
+        if all(flipped(guard, trial) for trial in trials):
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class TieTest:
+    place: Value
+    tied: bool
+
+
+def tests(period: Period) -> list[TieTest]:
+    """The script's own tests of a group's spread. Groups that fail them may never reach a loss."""
+    by_site: dict[object, list[TieTest]] = {}
+    for guard in period.guards:
+        spread = next(
+            (v for v in ancestors([guard], lambda v: _measures_spread(v) or v.size > 1) if _measures_spread(v)), None
+        )
+        if (
+            spread is None
+            or spread.size > 1
+            or any(value.requires_grad or value.data is None for value in spread.inputs)
+        ):
+            continue
+        rewards = np.concatenate([as_array(value.data).ravel() for value in spread.inputs])
+        if (
+            len(rewards) > 1
+            and period.draws
+            and guard.time > period.draws[0].time
+            and any(v.floating for v in spread.inputs)
+        ):
+            by_site.setdefault(guard.site, []).append(TieTest(guard, bool(np.ptp(rewards) == 0)))
+    return max(by_site.values(), key=len, default=[])
+
+
+def _measures_spread(value: Value) -> bool:
+    return value.name in kinds.SPREADS - {"norm"} or value.name == "set"

@@ -1,0 +1,68 @@
+"""Summaries of vocabulary-wide tensors, taken while the script still holds them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from grpo_debug.check.capture import kinds
+from grpo_debug.check.capture.tape import Rows, Value
+
+ENTRIES_KEPT = 64
+# Below this a token is masked out, whether by -inf, by -1e9 or by a floor under a logarithm.
+IMPOSSIBLE_LOGP = -60.0
+_SUM_TOLERANCE = 0.02  # wide enough for bfloat16, and for a small constant under a logarithm
+_LONGEST_CHAIN = 40
+
+
+def summarise(logp: Tensor, ranking: Tensor | None = None) -> Rows:
+    """`logp` is [rows, vocabulary]. The entries kept are the highest of `ranking`, by default of `logp`."""
+    ids = (logp if ranking is None else ranking).topk(min(ENTRIES_KEPT, logp.shape[-1])).indices
+    return Rows(ids, logp.gather(-1, ids), (logp > IMPOSSIBLE_LOGP).sum(-1), logp.shape[-1])
+
+
+def mostly(condition: Tensor) -> bool:
+    """True of most rows: padded ones may hold anything."""
+    return condition.numel() > 0 and bool(condition.float().mean() > 0.5)
+
+
+def are_probabilities(tensor: Tensor, dim: int = -1) -> bool:
+    if tensor.ndim == 0 or tensor.shape[dim] < 2 or not tensor.is_floating_point() or tensor.numel() == 0:
+        return False
+    if bool(tensor.select(dim, 0).min() < 0):  # the cheap way out for ordinary logits
+        return False
+    return mostly(((tensor.sum(dim).float() - 1).abs() < _SUM_TOLERANCE) & (tensor.amin(dim) >= 0))
+
+
+def log_normalise(rows: Tensor, exponentiated: bool) -> tuple[Tensor, bool]:
+    """Log-probabilities along the last axis, and whether `rows` was normalised already."""
+    logits = rows.float().clamp(min=0).log() if exponentiated else rows.float()
+    total = logits.logsumexp(-1, keepdim=True)
+    return logits - total, mostly(total.abs() < _SUM_TOLERANCE)
+
+
+def tensor_of(value: Value) -> Tensor | None:
+    data = value.data if value.data is not None else value.live() if value.live else None
+    return None if data is None else torch.as_tensor(data).detach()
+
+
+def chain(value: Value) -> list[Value]:
+    """`value` and the wide tensors that it was made from, newest first, back to the network."""
+    found = [value]
+    while len(found) < _LONGEST_CHAIN and found[-1].name not in kinds.MIXERS:
+        parents = [parent for parent in found[-1].inputs if parent.floating and parent.wide]
+        if not parents:
+            break
+        found.append(max(parents, key=lambda parent: parent.size))
+    return found
+
+
+def second_softmax(value: Value) -> Value | None:
+    """The softmax that made `value` out of what were probabilities already."""
+    for step in chain(value):
+        if step.op and step.name in ("softmax", "log_softmax", "cross_entropy"):
+            if step.op.inputs[0].exponentiated:
+                return step
+        elif step.name == "sub" and step.inputs[-1].name == "logsumexp" and step.inputs[0].exponentiated:
+            return step
+    return None

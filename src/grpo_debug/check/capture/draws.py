@@ -1,0 +1,159 @@
+"""Recognises sampling, however it is written, and notes the distribution that was really drawn from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_debug.check.capture import distributions, kinds, sites
+from grpo_debug.check.capture.picks import argument
+from grpo_debug.check.capture.tape import Draw, Op, Value, ancestors
+
+GREEDY = "argmax"
+_LARGEST_HELD = 1 << 14
+_THRESHOLDS = ("lt", "le", "gt", "ge", "searchsorted", "bucketize")
+_FINISHERS = ("argmax", "argmin", "max", "min", "sum", "count_nonzero", "searchsorted", "bucketize")
+
+
+def describe(method: str, weights: Tensor, origin: Value, drawn: Tensor) -> Draw:
+    """`weights` is [..., vocabulary], not necessarily normalised; `drawn` has one or more indices for each row."""
+    flat = weights.detach().reshape(-1, weights.shape[-1]).float()
+    logp = (flat / flat.sum(-1, keepdim=True)).log()
+    chosen = drawn.detach().reshape(len(flat), -1).long().clamp(0, flat.shape[-1] - 1)
+    chain = distributions.chain(origin)
+    logits = _network_logits(chain, flat)
+    rows = distributions.summarise(logp, logits)
+    draw = Draw(
+        method=method,
+        tokens=chosen.flatten().clone(),
+        logp=logp.gather(-1, chosen).flatten(),
+        row=torch.arange(len(flat)).repeat_interleave(chosen.shape[1]),
+        rows=rows,
+        logits=None if logits is None else logits.gather(-1, rows.ids),
+        weights=origin,
+        site=sites.here(),
+        second_softmax=distributions.second_softmax(origin),
+        plain_logp=None if logits is None else logits.log_softmax(-1).gather(-1, chosen).flatten(),
+    )
+    _undo_sorting(draw, chain, chosen)
+    for value in chain:  # a long generation would otherwise keep every step's logits
+        if value.size > _LARGEST_HELD and not value.requires_grad:
+            value.data = None
+    return draw
+
+
+def _network_logits(chain: list[Value], weights: Tensor) -> Tensor | None:
+    """The earliest tensor behind the weights that still has their layout."""
+    earliest = None
+    for value in chain:
+        if value.size != weights.numel() or value.shape[-1:] != weights.shape[-1:]:
+            break
+        if not value.exponentiated and distributions.tensor_of(value) is not None:
+            earliest = value
+        if value.order is not None or (value.name == "scatter" and _sorted_from(chain[chain.index(value) + 1 :])):
+            break  # anything earlier is in another order
+    tensor = distributions.tensor_of(earliest) if earliest else None
+    return None if tensor is None else tensor.reshape(weights.shape).float().to(weights.device)
+
+
+def _sorted_from(chain: list[Value]) -> Value | None:
+    for value in chain:
+        if value.order is not None:
+            return value
+        if value.name == "scatter":
+            break
+    return None
+
+
+def _undo_sorting(draw: Draw, chain: list[Value], chosen: Tensor) -> None:
+    """A draw from sorted or top-k weights gives a rank; restate it as a token."""
+    ordered = _sorted_from(chain)
+    if ordered is None or ordered.order is None or draw.rows is None:
+        return
+    order = distributions.tensor_of(ordered.order)
+    if order is None or order.numel() != len(chosen) * draw.rows.vocabulary:
+        return
+    order = order.reshape(len(chosen), -1)
+    draw.tokens = order.gather(-1, chosen).flatten()
+    draw.rows.ids = order.gather(-1, draw.rows.ids)
+    draw.rows.vocabulary = ordered.inputs[0].shape[-1]
+
+
+def follow_race(op: Op, args: tuple[Any, ...], result: Value) -> None:
+    """Mark a tensor in which a distribution has just met random numbers: Gumbel-max, or an inverse CDF."""
+    result.race = next((parent.race for parent in op.inputs if parent.race), None)
+    if result.race or not result.noisy:
+        return
+    if op.name == "gumbel_softmax" and op.inputs[0].wide:
+        result.race = (args[0].detach().float().softmax(-1), op.inputs[0])
+        return
+    policies = [parent for parent in op.inputs if parent.wide and parent.shape and not parent.race]
+    noises = [parent for parent in op.inputs if parent.noisy and parent not in policies[:1]]
+    tensor = distributions.tensor_of(policies[0]) if policies and noises else None
+    if tensor is None:
+        return
+    policy = policies[0]
+    if op.name in _THRESHOLDS:
+        total = next((value for value in distributions.chain(policy) if value.name == "cumsum"), None)
+        if total is not None:
+            terms = distributions.tensor_of(total.inputs[0])
+            if terms is None or terms.numel() != tensor.numel():
+                terms = tensor.diff(prepend=torch.zeros_like(tensor[..., :1]))
+            result.race = (terms.reshape(tensor.shape), total.inputs[0])
+    elif op.name in ("add", "sub", "div") and _is_exponential_noise(noises[0]):
+        weights = tensor if op.name == "div" else tensor.float().softmax(-1)
+        result.race = (weights.expand(result.shape), policy)
+
+
+def _is_exponential_noise(noise: Value) -> bool:
+    return any(value.name in ("log", "log1p", "exponential") for value in ancestors([noise], lambda v: not v.noisy))
+
+
+def recognise(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], drawn: Tensor, result: Value) -> Draw | None:
+    """The draw that `op` made, if it made one. `drawn` is its live result."""
+    if not op.inputs or drawn.is_floating_point() or drawn.numel() == 0:
+        return None
+    origin = op.inputs[0]
+    if op.name == "multinomial":
+        if origin.source is None:
+            return None  # picks prompts, or moves the environment
+        draw = describe("multinomial", argument(args, kwargs, 0, "input"), origin, drawn)
+        several = argument(args, kwargs, 1, "num_samples") > 1
+        draw.without_replacement = several and not argument(args, kwargs, 2, "replacement", False)
+        return draw
+    if op.name not in _FINISHERS:
+        return None
+    if result.race is not None:
+        return _finish_race(op, drawn, result)
+    if (
+        op.name in ("argmax", "max")
+        and origin.wide
+        and origin.shape
+        and origin.size == drawn.numel() * origin.shape[-1]
+    ):
+        table = argument(args, kwargs, 0, "input").detach().float()
+        if table.ndim <= 2 and table.shape[-1] > 1:  # more axes: an accuracy over whole sequences
+            return describe(GREEDY, table if origin.exponentiated else table.softmax(-1), origin, drawn)
+    return None
+
+
+def _finish_race(op: Op, drawn: Tensor, result: Value) -> Draw | None:
+    assert result.race is not None
+    weights, origin = result.race
+    compared = op.inputs[0].shape if op.name not in _THRESHOLDS else weights.shape
+    for value in ancestors([result], lambda value: value.race is None):
+        value.race = None
+    if compared[-1:] != weights.shape[-1:]:
+        return None
+    weights = weights.expand(compared)
+    if drawn.numel() % (weights.numel() // weights.shape[-1]):
+        return None
+    by_cdf = not op.inputs[0].floating or op.name in _THRESHOLDS or op.inputs[0].name in kinds.CASTS
+    draw = describe("inverse CDF" if by_cdf else "Gumbel-max", weights, origin, drawn)
+    if not by_cdf and not origin.exponentiated and op.inputs[0].name != "div":
+        # Gumbel noise on logits is a softmax in effect, though none was computed.
+        draw.weights = Value(None, origin.shape, True, op=op, source=origin.source, exponentiated=True)
+        draw.weights.last_draw = origin.last_draw
+    return draw

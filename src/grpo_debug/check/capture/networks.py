@@ -1,0 +1,100 @@
+"""Treats each call of a module with weights as one opaque pass, and notes what the pass used."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_debug.check.capture import distributions, kinds, sites
+from grpo_debug.check.capture.picks import argument
+from grpo_debug.check.capture.sites import Site
+from grpo_debug.check.capture.tape import Source, Value, tick
+from grpo_debug.check.capture.tracker import LARGEST_WIDE_KEPT, Tracker, merge
+from grpo_debug.check.capture.weights import WeightBook
+
+_ROUNDING = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16, torch.float32)}
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def drops_out(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if name in kinds.DROPOUTS:
+        training = argument(args, kwargs, 2, "training", kwargs.get("train", True))
+        return bool(training and argument(args, kwargs, 1, "p", 0.5) > 0)
+    if name == "scaled_dot_product_attention":
+        return bool(argument(args, kwargs, 4, "dropout_p", 0.0) > 0)
+    if name == "multi_head_attention_forward":
+        return bool(argument(args, kwargs, 13, "training", True) and argument(args, kwargs, 10, "dropout_p") > 0)
+    if name in _RECURRENT:
+        position = next((i for i, arg in enumerate(args) if type(arg) is float), None)
+        return position is not None and args[position] > 0 and args[position - 1] > 1 and bool(args[position + 1])
+    return False
+
+
+@dataclass(eq=False)
+class NetworkPass:
+    """A call in progress."""
+
+    tracker: Tracker
+    book: WeightBook
+    site: Site = field(default_factory=sites.here)
+    time: int = field(default_factory=tick)
+    parameters: dict[int, Tensor] = field(default_factory=dict)
+    upstream: Source | None = None  # for layers that the script chains by hand
+    inputs: Tensor | None = None
+    dropout: Site | None = None
+    rounding: float = 0.0
+    last_draw: int = 0
+
+    def note_arguments(self, arguments: list[Any]) -> None:
+        for item in arguments:
+            value = self.tracker.peek(item) if isinstance(item, Tensor) else None
+            if value is not None:
+                self.last_draw = max(self.last_draw, value.last_draw)
+                if value.wide:
+                    self.upstream = merge(self.upstream, value.source)
+
+    def note_weights(self, tensors: list[Tensor], result: Any) -> None:
+        """An operation has applied parameters, which are among `tensors`."""
+        for tensor in tensors:
+            if isinstance(tensor, torch.nn.Parameter):
+                self.parameters[id(tensor)] = tensor
+            elif self._is_better_input(tensor):
+                self.inputs = tensor.detach().clone()
+        if isinstance(result, Tensor):
+            self.rounding = max(self.rounding, _ROUNDING.get(result.dtype, 0.0))
+
+    def _is_better_input(self, tensor: Tensor) -> bool:
+        if tensor.is_floating_point():
+            return self.inputs is None and self.upstream is None and tensor.numel() <= LARGEST_WIDE_KEPT
+        # Token ids, not the positions that are looked up beside them.
+        return self.inputs is None or (not self.inputs.is_floating_point() and tensor.numel() > self.inputs.numel())
+
+    def note_draw(self, time: int) -> None:
+        """The module samples in its own `forward`, so what follows is a new step."""
+        self.last_draw, self.inputs = time, None
+
+    def adopt(self, tensor: Tensor) -> Value:
+        """Start a lineage at `tensor`, as an output of this pass."""
+        value = self.tracker.snapshot(tensor, wide=True)
+        value.op = self.tracker.op("network", None, (), {}, [])
+        value.last_draw = self.last_draw
+        if value.floating:
+            own = Source(
+                self.book.version(self.parameters.values()), self.site, self.inputs, self.dropout, self.rounding
+            )
+            value.source = merge(own, self.upstream)
+            value.exponentiated = bool(value.shape) and distributions.are_probabilities(tensor.detach())
+        return self.tracker.bind(tensor, value)
+
+    def finish(self, output: Any) -> None:
+        parts = (
+            output.values() if isinstance(output, dict) else output if isinstance(output, (tuple, list)) else [output]
+        )
+        for part in parts:
+            if isinstance(part, Tensor) and not isinstance(part, torch.nn.Parameter):
+                known = self.tracker.peek(part)
+                if known is None or (part.requires_grad and not known.requires_grad):
+                    self.adopt(part)

@@ -1,0 +1,185 @@
+"""Watches backward passes, gradient clipping and whatever changes the weights."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from grpo_debug.check.capture import sites
+from grpo_debug.check.capture.picks import argument
+from grpo_debug.check.capture.sites import Site
+from grpo_debug.check.capture.tape import Backward, GradientClip, Step, Value
+from grpo_debug.check.capture.tracker import leaves
+from grpo_debug.check.capture.weights import digest, sample
+
+if TYPE_CHECKING:
+    from grpo_debug.check.capture.recorder import Recorder
+
+BY_HAND = "a hand-written update"
+
+
+def _gradient_digests(parameters: dict[int, Tensor]) -> dict[int, int]:
+    """Of the parameters that hold a gradient other than zero."""
+    sampled = {address: sample(p.grad) for address, p in parameters.items() if p.grad is not None}
+    return {address: digest(entries) for address, entries in sampled.items() if bool(entries.any())}
+
+
+class OptimizerWatch:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._book = recorder.book
+        self._created: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
+        self._applied: dict[int, int] = {}  # gradients as the last step left them
+        self._running: tuple[Optimizer, Step, dict[int, int]] | None = None
+        self._by_hand: Step | None = None
+        self._ascent = 0.0
+        self._pending = False  # a backward pass that no step has followed
+        self._dropped = False
+
+    def created(self, optimizer: Optimizer) -> None:
+        self._created[optimizer] = sites.here()
+
+    def backward(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recorder = self._recorder
+        events: list[Backward] = []
+        with recorder.quietly():
+            seeds = list(leaves(argument(args, kwargs, 1, "gradient", kwargs.get("grad_tensors"))))
+            accumulates = func is not torch.autograd.grad
+            stale = self._still_applied() if accumulates else frozenset()
+            for position, loss in enumerate(leaves(argument(args, kwargs, 0, "tensors", kwargs.get("outputs")))):
+                seed = seeds[position] if accumulates and position < len(seeds) else None
+                seed = seed.detach().clone() if isinstance(seed, Tensor) else None
+                events.append(Backward(recorder.tracker.of_tensor(loss), seed, sites.here(), stale=stale))
+            events[0].after_clearing, self._dropped = self._dropped, False
+            recorder.note_backwards(events)
+        with recorder.pause():
+            result = func(*args, **kwargs)
+        with recorder.quietly():
+            self._pending, self._by_hand = True, None
+            gradients = [p.grad for p in self._book.trainable().values()] if accumulates else leaves(result)
+            totals = [gradient.sum(dtype=torch.float32) for gradient in gradients if gradient is not None]
+            for event in events:
+                event.finite_gradients = all(math.isfinite(total) for total in totals)
+        return result
+
+    def _still_applied(self) -> frozenset[int]:
+        held = {address: p for address in self._applied if (p := self._book.at(address)) is not None}
+        # Any gradient left over counts, even if it was clipped or rescaled since the step.
+        left = frozenset(_gradient_digests(held))
+        self._applied = {}
+        return left
+
+    def note_inspection(self, value: Value) -> None:
+        """A script that tests its loss for NaN may never call `backward` on it."""
+        if value.requires_grad and value.size == 1 and not math.isfinite(value.data):
+            self._recorder.note_backwards([Backward(value, None, sites.here(), ran=False)])
+
+    def cleared(self) -> None:
+        if self._pending:
+            self._recorder.period.cleared, self._dropped = sites.here(), True
+        self._pending = False
+
+    def before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        recorder = self._recorder
+        if not recorder.listening():
+            return
+        with recorder.quietly():
+            groups = optimizer.param_groups
+            held = {self._book.register(p): p for group in groups for p in group["params"]}
+            gradients = _gradient_digests(held)
+            rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+            step = Step(
+                sites.here(),
+                type(optimizer).__name__,
+                set(held),
+                set(gradients),
+                set(),
+                learning_rate=max(rates, default=None),
+                ascends=all(group.get("maximize", False) for group in groups),
+                repeated=frozenset(a for a, found in gradients.items() if self._applied.get(a) == found),
+                created=self._created.get(optimizer),
+            )
+            self._running = (optimizer, step, dict(self._book.version(held.values())))
+        recorder.paused += 1
+
+    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._running is None or self._running[0] is not optimizer:
+            return
+        (_, step, before), self._running = self._running, None  # type: ignore[assignment]
+        self._recorder.paused -= 1
+        with self._recorder.quietly():
+            self._book.changed()
+            held = {address: p for address in step.held if (p := self._book.at(address)) is not None}
+            step.moved = {a for a, found in self._book.version(held.values()).items() if found != before.get(a)}
+            self._applied.update(_gradient_digests(held))
+            self._pending = False
+            self._recorder.note_step(step)
+
+    def writes_weights(self, target: Any) -> bool:
+        return any(
+            isinstance(tensor, Tensor)
+            and tensor.layout == torch.strided
+            and (isinstance(tensor, torch.nn.Parameter) or self._book.at(tensor.data_ptr()) is not None)
+            for tensor in leaves(target)
+        )
+
+    def write(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An in-place write to weights: a sync, or, after a backward pass, an update written by hand."""
+        trained: list[tuple[int, Tensor, Tensor]] = []
+        with self._recorder.quietly():
+            for tensor in leaves(args[0]) if self._pending or self._by_hand else ():
+                parameter = self._book.at(tensor.data_ptr())
+                if parameter is not None and parameter.requires_grad and self._was_trained(parameter):
+                    trained.append((tensor.data_ptr(), parameter, sample(parameter)))
+        result = func(*args, **kwargs)
+        with self._recorder.quietly():
+            self._book.changed()
+            for address, parameter, before in trained:
+                self._note_hand_update(address, parameter, before)
+        return result
+
+    def _was_trained(self, parameter: Tensor) -> bool:
+        return parameter.grad is not None or not any(p.grad is not None for p in self._book.trainable().values())
+
+    def _note_hand_update(self, address: int, parameter: Tensor, before: Tensor) -> None:
+        if self._by_hand is None:
+            self._by_hand, self._ascent = Step(sites.here(), BY_HAND, set(), set(), set()), 0.0
+            self._recorder.note_step(self._by_hand)
+        step, self._pending = self._by_hand, False
+        change = sample(parameter) - before
+        step.held.add(address)
+        if bool(change.any()):
+            step.moved.add(address)
+        if parameter.grad is None:
+            step.with_gradient.add(address)
+            step.ascends = None  # the gradient came from `autograd.grad`, so its direction is not at hand
+        elif gradients := _gradient_digests({self._book.register(parameter): parameter}):
+            step.with_gradient.add(address)
+            self._applied.update(gradients)
+            self._ascent += float(change @ sample(parameter.grad))
+            step.ascends = self._ascent > 0
+
+    def watch_clipping(self, clip: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(clip)
+        def watched(parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
+            recorder = self._recorder
+            if not recorder.listening():
+                return clip(parameters, *args, **kwargs)
+            listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            with recorder.quietly():
+                limit = float(argument(args, kwargs, 0, "max_norm", kwargs.get("clip_value")))
+                held = frozenset(parameter.data_ptr() for parameter in listed)
+                had_gradient = any(parameter.grad is not None for parameter in listed)
+                if math.isfinite(limit):  # an infinite limit only measures the norm
+                    recorder.period.clips.append(GradientClip(sites.here(), limit, held, had_gradient))
+            with recorder.pause():
+                return clip(listed, *args, **kwargs)
+
+        return watched

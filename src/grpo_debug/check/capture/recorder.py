@@ -1,0 +1,173 @@
+"""Installs every tap, and cuts the run into periods, one for each rollout."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from grpo_debug.check.capture import families, python_ops, sites
+from grpo_debug.check.capture.networks import NetworkPass
+from grpo_debug.check.capture.optimizers import OptimizerWatch
+from grpo_debug.check.capture.tape import Backward, Draw, Op, Period, Step, Value, tick
+from grpo_debug.check.capture.torch_ops import TorchTap
+from grpo_debug.check.capture.tracker import Tracker
+from grpo_debug.check.capture.weights import WeightBook
+
+MOST_BACKWARDS = 512  # in one period: a script that never steps must still come to an end
+
+
+class _Pause:
+    """Turns recording off for a block."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __enter__(self) -> None:
+        self._recorder.paused += 1
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool | None:
+        self._recorder.paused -= 1
+        return None
+
+
+class _Quiet(_Pause):
+    """A block of our own bookkeeping. A fault in it is noted, and never reaches the script."""
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        self._recorder.paused -= 1
+        if isinstance(error, Exception):
+            self._recorder.faults.setdefault(f"{type(error).__name__}: {error}"[:200], error)
+            return True
+        return False
+
+
+class Recorder:
+    """`on_period` gets each finished period, at the first draw of the next."""
+
+    def __init__(self, on_period: Callable[[Period], None]) -> None:
+        self.paused = 0
+        self.book = WeightBook()
+        self.tracker = Tracker(self.book)
+        self.optimizers = OptimizerWatch(self)
+        self.period = Period()
+        self.network: NetworkPass | None = None
+        self.vocabularies: set[int] = set()
+        self.failed: tuple[Exception, Op | None] | None = None
+        self.faults: dict[str, Exception] = {}
+        self._on_period = on_period
+        self._thread = threading.get_ident()
+        self._pause, self._quiet = _Pause(self), _Quiet(self)
+        self._undo = ExitStack()
+
+    def listening(self) -> bool:
+        return not self.paused and threading.get_ident() == self._thread
+
+    def pause(self) -> _Pause:
+        return self._pause
+
+    def quietly(self) -> _Quiet:
+        return self._quiet
+
+    def note_draw(self, draw: Draw, result: Value | None) -> None:
+        period = self.period
+        if period.backwards and (
+            period.steps or period.cleared or not period.backwards[-1].ran or len(period.backwards) >= MOST_BACKWARDS
+        ):
+            self.period = Period(reseeded=period.reseeded)
+            self._on_period(period)
+        self.period.draws.append(draw)
+        if draw.rows is not None:
+            self.vocabularies.add(draw.rows.vocabulary)
+        if result is not None:
+            result.draw, result.last_draw, result.noisy, result.time = draw, draw.time, False, tick()
+        if self.network is not None:
+            self.network.note_draw(draw.time)
+
+    def note_backwards(self, events: list[Backward]) -> None:
+        if self.period.draws:  # before any draw, training is supervised
+            kept = self.period.backwards
+            if kept and not kept[-1].ran and events:
+                kept.pop()  # the same loss again, or a part of it
+            kept += events[: MOST_BACKWARDS - len(kept)]
+
+    def note_step(self, step: Step) -> None:
+        if self.period.draws:
+            self.period.steps.append(step)
+        else:
+            self.period.clips.clear()
+
+    def note_guard(self, op: Op, outcome: Any) -> None:
+        if op.inputs:
+            data = outcome.clone() if isinstance(outcome, torch.Tensor) else outcome
+            self.period.guards.append(Value(data, (), False, op=op, index=-1))
+
+    def __enter__(self) -> Recorder:
+        watch = self.optimizers
+        self._undo.callback(register_optimizer_step_pre_hook(watch.before_step).remove)
+        self._undo.callback(register_optimizer_step_post_hook(watch.after_step).remove)
+        self._wrap(torch.nn.Module, "_call_impl", self._watch_module)
+        self._after(Optimizer, "__init__", watch.created)
+        self._after(Optimizer, "zero_grad", lambda _: watch.cleared())
+        self._after(torch.nn.Module, "zero_grad", lambda _: watch.cleared())
+        for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
+            for name in ("clip_grad_norm_", "clip_grad_value_"):
+                self._wrap(owner, name, watch.watch_clipping)
+        for family in families.FAMILIES:
+            for name in ("sample", "rsample") if family.has_rsample else ("sample",):
+                self._wrap(family, name, functools.partial(families.watch_sampling, self))
+            self._wrap(family, "log_prob", functools.partial(families.watch_scoring, self))
+        self._undo.enter_context(python_ops.reporting_to(self))
+        self._undo.enter_context(TorchTap(self))
+        if hasattr(os, "register_at_fork"):  # a data loader's workers must not report
+            os.register_at_fork(after_in_child=self._pause.__enter__)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, wrapper(original))
+        self._undo.callback(setattr, owner, name, original)
+
+    def _after(self, owner: Any, name: str, notify: Callable[[Any], None]) -> None:
+        def wrapper(method: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(method)
+            def watched(instance: Any, *args: Any, **kwargs: Any) -> Any:
+                if not self.listening():
+                    return method(instance, *args, **kwargs)
+                with self.pause():
+                    result = method(instance, *args, **kwargs)
+                with self.quietly():
+                    notify(instance)
+                return result
+
+            return watched
+
+        self._wrap(owner, name, wrapper)
+
+    def _watch_module(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        # Global module hooks would do, but they do not see keyword arguments in every torch we support.
+        def watched(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if self.network is not None or not self.listening() or next(module.parameters(), None) is None:
+                return call(module, *args, **kwargs)
+            network = self.network = NetworkPass(self.tracker, self.book, sites.here())
+            network.note_arguments([*args, *kwargs.values()])
+            try:
+                output = call(module, *args, **kwargs)
+            finally:
+                self.network = None
+            with self.quietly():
+                network.finish(output)
+            return output
+
+        return watched

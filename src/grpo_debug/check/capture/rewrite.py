@@ -1,0 +1,146 @@
+"""Compiles the user's modules so that arithmetic outside torch can be recorded.
+
+Advantages are often computed with floats or NumPy, which offer no hook. So, in memory only,
+`a - b` becomes a call that computes `a - b` and reports it. Lines and columns are kept.
+"""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+from grpo_debug.check.capture import python_ops, sites
+
+HOOKS = "__grpo_debug__"
+_ARITHMETIC = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+}
+_MASKING = {ast.BitAnd: "and_", ast.BitOr: "or_"}
+_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
+_UNARY = {ast.USub: "neg", ast.Invert: "invert"}
+_UNEVALUATED = ("annotation", "returns", "pattern", "type_params")
+
+
+def _hook(name: str, like: ast.AST, *args: ast.expr | str) -> ast.Call:
+    func = ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
+    call = ast.Call(func, [ast.Constant(arg) if isinstance(arg, str) else arg for arg in args], [])
+    return ast.fix_missing_locations(ast.copy_location(call, like))
+
+
+def _operand(node: ast.expr) -> ast.expr:
+    """Python shares one object among equal literals, so a literal must not be taken for a reward of that value."""
+    return _hook("literal", node, node) if isinstance(node, ast.Constant) and type(node.value) is float else node
+
+
+class _Rewriter(ast.NodeTransformer):
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        kept = {name: getattr(node, name) for name in _UNEVALUATED if getattr(node, name, None)}
+        for name in kept:
+            setattr(node, name, None)
+        super().generic_visit(node)
+        for name, child in kept.items():
+            setattr(node, name, child)
+        if isinstance(node, (ast.If, ast.IfExp)) and not isinstance(node.test, (ast.Call, ast.Constant)):
+            node.test = _hook("tested", node.test, node.test)
+        elif isinstance(node, (ast.For, ast.comprehension)):
+            node.iter = _hook("iterated", node.iter, node.iter)
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        # Compilers such as Numba read a function's bytecode, and would not know our calls.
+        compiled = any(word in ast.unparse(decorator) for decorator in node.decorator_list for word in ("jit", "numba"))
+        return node if compiled else self.generic_visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        name = {**_ARITHMETIC, **_MASKING}.get(type(node.op))
+        return _hook("operate", node, name, _operand(node.left), _operand(node.right)) if name else node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Not):
+            node.operand = _hook("tested", node.operand, node.operand)
+        name = _UNARY.get(type(node.op))
+        return (
+            _hook("operate", node, name, node.operand) if name and not isinstance(node.operand, ast.Constant) else node
+        )
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        self.generic_visit(node)
+        node.values[:-1] = [_hook("tested", value, value) for value in node.values[:-1]]
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        name = _COMPARISONS.get(type(node.ops[0])) if len(node.ops) == 1 else None
+        return _hook("operate", node, name, _operand(node.left), _operand(node.comparators[0])) if name else node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        name, target = _ARITHMETIC.get(type(node.op)), node.target
+        if name is None or (isinstance(target, ast.Attribute) and target.attr.startswith("__")):  # mangled names
+            return self.generic_visit(node)
+        value = _operand(self.visit(node.value))
+        if isinstance(target, ast.Name):
+            current = ast.copy_location(ast.Name(target.id, ast.Load()), target)
+            return ast.copy_location(ast.Assign([target], _hook("operate", node, f"i{name}", current, value)), node)
+        owner = self.visit(target.value)
+        if isinstance(target, ast.Attribute):
+            place = _hook("attribute", target, owner, target.attr)
+        else:
+            place = _hook("item", target, _hook("indexed", target, owner), self.visit(target.slice))
+        return ast.copy_location(ast.Expr(_hook("augment", node, place, f"i{name}", value)), node)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        node.value = _hook("indexed", node.value, node.value)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        # The call itself stays in the user's frame, so `super()`, `locals()` and logging see no change.
+        self.generic_visit(node)
+        node.func = _hook("callee", node.func, node.func)
+        return node
+
+
+def compile_source(source: bytes, filename: str) -> CodeType:
+    plain = compile(source, filename, "exec", dont_inherit=True)  # a syntax error is reported as Python would
+    try:
+        return compile(_Rewriter().visit(ast.parse(source, filename)), filename, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, TypeError, RecursionError):
+        return plain
+
+
+def prepare(namespace: dict[str, Any]) -> None:
+    namespace[HOOKS] = python_ops
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:  # never reads or writes a .pyc
+        return compile_source(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        prepare(vars(module))
+        super().exec_module(module)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader and sites.is_user_file(spec.origin):
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+def rewrite_imports() -> None:
+    position = next(i for i, finder in enumerate(sys.meta_path) if finder is PathFinder)
+    sys.meta_path.insert(position, _Finder)

@@ -1,0 +1,215 @@
+"""The record of a run: a graph of values and operations, and the events that matter to training.
+
+Values point back at the operation that made them and nothing points forward, so whatever
+reaches no event is freed by Python as the script goes on.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from grpo_debug.check.capture.sites import Site
+
+Array = np.ndarray[Any, Any]
+Weights = Mapping[int, int]  # a parameter's address -> a digest of its contents
+
+GUARDS_KEPT = 20_000
+tick = itertools.count(1).__next__
+
+
+@dataclass(eq=False, slots=True)
+class Source:
+    """The network pass that a tensor came from."""
+
+    weights: Weights
+    site: Site
+    inputs: Tensor | None = None  # what first met the weights: token ids or features
+    dropout: Site | None = None
+    rounding: float = 0.0  # the coarsest machine epsilon used in the pass
+    time: int = field(default_factory=tick)
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    func: Callable[..., Any] | None  # None: cannot be run again
+    args: tuple[Any, ...]  # with a Value in place of each tensor, array and tracked number
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    site: Site
+    grad_enabled: bool = True
+    in_place: bool = False
+    time: int = field(default_factory=tick)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor, array or number as it was at one moment."""
+
+    data: Any  # a copy; None for vocabulary-sized tensors
+    shape: tuple[int, ...]
+    floating: bool
+    op: Op | None = None
+    index: int = 0  # among the operation's results
+    requires_grad: bool = False
+    source: Source | None = None
+    picked: bool = False  # one entry per token, no longer one per vocabulary item
+    exponentiated: bool = False  # on the scale of probabilities, not of logits
+    noisy: bool = False  # made from random numbers other than a draw
+    last_draw: int = 0  # the time of the latest draw that it depends on
+    pick: Pick | None = None
+    draw: Draw | None = None
+    race: tuple[Tensor, Value] | None = None  # a hand-made sampler under way: its weights, and their value
+    order: Value | None = None  # for sorted entries, where each came from
+    live: Callable[[], Tensor | None] | None = None  # the script's own tensor, while it exists
+    hot_in: int = 0  # the network pass inside which it is being followed
+    time: int = field(default_factory=tick)
+
+    @property
+    def size(self) -> int:
+        size = 1
+        for extent in self.shape:
+            size *= extent
+        return size
+
+    @property
+    def name(self) -> str:
+        return self.op.name if self.op else ""
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.op.inputs if self.op else []
+
+    @property
+    def site(self) -> Site | None:
+        return self.op.site if self.op else None
+
+    @property
+    def wide(self) -> bool:
+        """Made by a network, and not yet reduced to the chosen tokens."""
+        return self.source is not None and not self.picked
+
+
+@dataclass(eq=False, slots=True)
+class Rows:
+    """Distributions over a vocabulary, cut down to their likeliest entries. One row each."""
+
+    ids: Tensor  # [rows, kept]
+    logp: Tensor  # [rows, kept]
+    support: Tensor  # [rows], how many entries have any probability
+    vocabulary: int
+
+
+@dataclass(eq=False, slots=True)
+class Draw:
+    """One call of a sampler. Its tokens are flat; `row` says which distribution each came from."""
+
+    method: str
+    tokens: Tensor
+    logp: Tensor
+    row: Tensor
+    rows: Rows | None  # None for a continuous distribution
+    logits: Tensor | None  # the network's own output at `rows.ids`, before any shaping
+    weights: Value
+    site: Site
+    without_replacement: bool = False
+    second_softmax: Value | None = None
+    plain_logp: Tensor | None = None  # of each token, under a plain softmax of the network's output
+    time: int = field(default_factory=tick)
+
+    @property
+    def source(self) -> Source | None:
+        return self.weights.source
+
+
+@dataclass(eq=False, slots=True)
+class Pick:
+    """The selection of one vocabulary entry per position: how tokens get their scores."""
+
+    scale: Literal["log", "negative-log", "probability"]
+    normalised: bool  # over the axis that was picked from
+    tokens: Tensor | None  # shaped like the result
+    logp: Tensor  # what the score is once it is normalised
+    row: Tensor | None = None
+    rows: Rows | None = None
+    index: Value | None = None  # the tensor that held the tokens
+    second_softmax: Value | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Backward:
+    loss: Value
+    seed: Any  # the `gradient` argument
+    site: Site
+    ran: bool = True  # False: the script looked at a non-finite loss, and may have skipped it
+    stale: frozenset[int] = frozenset()  # parameters that still held an earlier step's gradient
+    after_clearing: bool = False  # the gradients of the pass before were dropped unused
+    finite_gradients: bool = True
+    time: int = field(default_factory=tick)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    site: Site
+    optimizer: str
+    held: set[int]  # parameters, by address
+    with_gradient: set[int]
+    moved: set[int]
+    learning_rate: float | None = None
+    ascends: bool | None = False
+    repeated: frozenset[int] = frozenset()  # parameters whose gradient the last step applied too
+    created: Site | None = None
+    time: int = field(default_factory=tick)
+
+
+@dataclass(eq=False, slots=True)
+class GradientClip:
+    site: Site
+    limit: float
+    held: frozenset[int]
+    had_gradient: bool
+    time: int = field(default_factory=tick)
+
+
+@dataclass(eq=False)
+class Period:
+    """From the first draw of one rollout to the first draw of the next."""
+
+    draws: list[Draw] = field(default_factory=list)
+    backwards: list[Backward] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    clips: list[GradientClip] = field(default_factory=list)
+    guards: deque[Value] = field(default_factory=lambda: deque(maxlen=GUARDS_KEPT))  # what branches tested
+    complete: bool = True  # False: the script was cut off in the middle of it
+    reseeded: Site | None = None
+    cleared: Site | None = None  # where gradients were dropped with no step taken on them
+
+
+def ancestors(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
+    """`roots` and all they were computed from, oldest first. A `stop` value is listed but not entered."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        value = pending.pop()
+        if value.op is None or (stop is not None and stop(value)):
+            continue
+        for parent in value.op.inputs:
+            if parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+    return sorted(seen, key=lambda value: value.time)
+
+
+def same_weights(first: Source | None, second: Source | None) -> bool | None:
+    """Whether two passes ran on equal weights, in one network or in copies. None if unknown."""
+    if first is None or second is None or not first.weights or not second.weights:
+        return None
+    ours, theirs = set(first.weights.values()), set(second.weights.values())
+    return ours <= theirs or theirs <= ours

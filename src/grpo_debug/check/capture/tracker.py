@@ -1,0 +1,243 @@
+"""Maps the script's live tensors, arrays and numbers to their values on the tape."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo_debug.check.capture import kinds, sites, views
+from grpo_debug.check.capture.tape import Op, Source, Value
+from grpo_debug.check.capture.weights import WeightBook
+
+LARGEST_KEPT = 1 << 22
+LARGEST_WIDE_KEPT = 1 << 18  # logits and activations
+LONGEST_LIST = 1 << 16
+FLOATS = (float, np.floating)
+SEQUENCES = (list, tuple, deque)
+
+
+def leaves(result: Any) -> Iterator[Any]:
+    """The tensors, arrays and numbers in a result, in a fixed order."""
+    if isinstance(result, SEQUENCES):
+        for item in result:
+            yield from leaves(item)
+    else:
+        yield result
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _is_numeric(array: Any) -> bool:
+    return type(array) is np.ndarray and array.dtype.kind in "fiub" and array.size <= LARGEST_WIDE_KEPT
+
+
+def merge(first: Source | None, second: Source | None) -> Source | None:
+    if first is None or second is None or first is second:
+        return first or second
+    older, newer = sorted((first, second), key=lambda source: source.time)
+    return replace(
+        newer,
+        weights=newer.weights if older.weights is newer.weights else {**older.weights, **newer.weights},
+        inputs=first.inputs if first.inputs is not None else second.inputs,
+        dropout=first.dropout or second.dropout,
+        rounding=max(first.rounding, second.rounding),
+    )
+
+
+class Tracker:
+    def __init__(self, book: WeightBook) -> None:
+        self._book = book
+        self._objects: dict[int, tuple[weakref.ref[Any], Value, int]] = {}
+        self._parameters: dict[tuple[int, bool], tuple[int, Value]] = {}
+        # Numbers take no weak references, so they are held, and swept once the script lets go.
+        self._numbers: dict[int, tuple[Any, Value]] = {}
+        self._sweep_at = 4096
+
+    def peek(self, item: Any) -> Value | None:
+        entry = self._objects.get(id(item)) or self._numbers.get(id(item))
+        return entry[1] if entry else None
+
+    def forget(self, item: Any) -> None:
+        self._objects.pop(id(item), None)
+
+    def bind(self, item: Any, value: Value) -> Value:
+        key = id(item)
+        if isinstance(item, (Tensor, np.ndarray)):
+            objects = self._objects
+            reference = weakref.ref(item, lambda _: objects.pop(key, None))
+            objects[key] = (reference, value, _version(item) if isinstance(item, Tensor) else 0)
+        else:
+            if len(self._numbers) > self._sweep_at:
+                self._numbers = {k: entry for k, entry in self._numbers.items() if sys.getrefcount(entry[0]) > 2}
+                self._sweep_at = 4096 + 2 * len(self._numbers)
+            self._numbers[key] = (item, value)
+        return value
+
+    def snapshot(self, item: Any, wide: bool = False) -> Value:
+        if isinstance(item, Tensor):
+            if item.is_nested or item.layout != torch.strided:
+                return Value(None, (), item.is_floating_point())
+            value = Value(None, tuple(item.shape), item.is_floating_point(), requires_grad=item.requires_grad)
+            self._keep(item, value, wide)
+            return value
+        if isinstance(item, np.ndarray):
+            return Value(item.copy(), item.shape, item.dtype.kind == "f")
+        # A copy of the number, so that the tape's own reference does not keep it from being swept.
+        return Value(item * 1.0 if type(item) is float else item, (), isinstance(item, FLOATS))
+
+    @staticmethod
+    def _keep(tensor: Tensor, value: Value, wide: bool) -> None:
+        if tensor.numel() <= (LARGEST_WIDE_KEPT if wide else LARGEST_KEPT):
+            value.data = tensor.detach().clone()
+        else:
+            value.live = weakref.ref(tensor)
+
+    def of_tensor(self, tensor: Tensor) -> Value:
+        entry = self._objects.get(id(tensor))
+        if entry is not None:
+            value = entry[1]
+            if entry[2] == _version(tensor) and (value.requires_grad or tensor.grad_fn is None):
+                if value.data is None and value.live is None and value.shape:
+                    self._keep(tensor, value, True)  # it was released after a draw, and is in use again
+                if value.requires_grad == tensor.requires_grad or value.picked:
+                    return value
+        if parameter := self._as_parameter(tensor):
+            return parameter
+        value = self._as_view(tensor) or self.snapshot(tensor, wide=tensor.requires_grad)
+        return self.bind(tensor, value)
+
+    def _as_parameter(self, tensor: Tensor) -> Value | None:
+        if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_floating_point():
+            return None
+        if isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
+            self._book.register(tensor)
+        parameter = self._book.at(tensor.data_ptr())
+        if parameter is None or parameter.shape != tensor.shape:
+            return None
+        key = (tensor.data_ptr(), tensor.requires_grad)
+        epoch, value = self._parameters.get(key, (-1, None))
+        if value is None or epoch != self._book.epoch:
+            value = self.snapshot(tensor, wide=True)
+            value.source = Source(self._book.version([parameter]), sites.here(), rounding=torch.finfo(tensor.dtype).eps)
+            self._parameters[key] = (self._book.epoch, value)
+        return value
+
+    def _as_view(self, view: Any) -> Value | None:
+        """A view whose base was written to, or that was made out of our sight."""
+        base = views.base_of(view)
+        if base is None or id(base) not in self._objects:
+            return None
+        parent = self.lift(base, [])
+        op = self.op("view_of", views.read, (parent, views.positions(view, base)), {}, [parent])
+        return self.output(op, view)
+
+    def of_array(self, array: Any) -> Value:
+        entry = self._objects.get(id(array))
+        # NumPy counts no writes, so compare.
+        if entry is not None and entry[1].data.tobytes() == array.tobytes():
+            return entry[1]
+        return self.bind(array, self._as_view(array) or self.snapshot(array))
+
+    def of_number(self, number: Any) -> Value:
+        entry = self._numbers.get(id(number))
+        return entry[1] if entry else self.bind(number, self.snapshot(number))
+
+    def lift(self, item: Any, found: list[Value], whole_numbers: bool = False) -> Any:
+        """`item` with a Value in place of each tensor, array and float. They are added to `found`."""
+        if isinstance(item, Tensor):
+            value = self.of_tensor(item)
+        elif isinstance(item, FLOATS):
+            value = self.of_number(item)
+        elif isinstance(item, SEQUENCES) and not isinstance(item, torch.Size):
+            if len(item) > LONGEST_LIST:
+                return None
+            lifted = [
+                self._lift_whole(part, found) if whole_numbers and type(part) in (int, bool) else self.lift(part, found)
+                for part in item
+            ]
+            return tuple(lifted) if isinstance(item, tuple) else lifted
+        elif _is_numeric(item):
+            value = self.of_array(item)
+        else:
+            return item
+        found.append(value)
+        return value
+
+    def _lift_whole(self, number: int, found: list[Value]) -> Value:
+        found.append(self.of_number(number))
+        return found[-1]
+
+    def begin(
+        self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], in_place: bool = False
+    ) -> Op:
+        """Note an operation's inputs. Call it before the operation when that writes into one."""
+        inputs: list[Value] = []
+        whole = name in kinds.AVERAGES | kinds.SPREADS | {"set", "max", "min"}
+        lifted = tuple([self.lift(arg, inputs, whole) for arg in args])
+        keywords = {key: self.lift(arg, inputs) for key, arg in kwargs.items()}
+        if name in kinds.LIKES and inputs and lifted and inputs[0] is lifted[0]:
+            del inputs[0]
+        elif name in kinds.SHAPED_AS:
+            del inputs[1:]
+        op = self.op(name, None if name in kinds.RANDOM else func, lifted, keywords, inputs)
+        op.in_place = in_place
+        return op
+
+    @staticmethod
+    def op(
+        name: str, func: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Value]
+    ) -> Op:
+        return Op(name, func, args, kwargs, inputs, sites.here(), torch.is_grad_enabled())
+
+    def output(self, op: Op, item: Any, index: int = 0) -> Value:
+        """The value of one result of `op`, with what it inherits from the inputs."""
+        source: Source | None = None
+        picked = exponentiated = False
+        noisy, last_draw = op.name in kinds.RANDOM, 0
+        for parent in op.inputs:
+            noisy |= parent.noisy
+            last_draw = max(last_draw, parent.last_draw)
+            if parent.source is not None and parent.floating:
+                if parent.picked and not picked:
+                    source, picked = parent.source, True
+                elif not picked:
+                    source = merge(source, parent.source)
+                exponentiated |= parent.exponentiated
+        if op.name in kinds.SOFTMAXES:
+            picked = False
+        if op.name in ("softmax", "exp", "log", "log_softmax", "logsumexp"):
+            exponentiated = op.name in ("softmax", "exp")
+        value = self.snapshot(item, wide=source is not None and not picked)
+        value.op, value.index, value.noisy, value.last_draw = op, index, noisy, last_draw
+        if value.floating:
+            value.source, value.picked, value.exponentiated = source, picked, exponentiated
+        return value
+
+    def finish(self, op: Op, result: Any) -> list[Value]:
+        """Bind each result of `op` to a new value."""
+        values = []
+        for index, item in enumerate(leaves(result)):
+            if isinstance(item, (Tensor, *FLOATS)) or _is_numeric(item):
+                values.append(self.bind(item, self.output(op, item, index)))
+        return values
+
+    def before_write(self, target: Any) -> Value | None:
+        """The value of the tensor or array that `target` is a view of, before a write changes both."""
+        base = views.base_of(target)
+        return self.lift(base, []) if base is not None and id(base) in self._objects else None
+
+    def after_write(self, target: Any, written: Value, base_before: Value | None) -> None:
+        if base_before is not None:
+            base = views.base_of(target)
+            args = (base_before, views.positions(target, base), written)
+            self.finish(self.op("write_through", views.write, args, {}, [base_before, written]), base)

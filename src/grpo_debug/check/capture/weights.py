@@ -1,0 +1,65 @@
+"""Tells versions of a network's weights apart without keeping copies of them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from grpo_debug.check.capture.tape import Weights
+
+SAMPLED_ENTRIES = 8192
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """Evenly spread entries of `tensor`; all of them if it is small."""
+    flat = (tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()).reshape(-1)
+    stride = (flat.numel() // SAMPLED_ENTRIES) | 1  # odd, so that it does not walk down one column
+    return flat[::stride].to("cpu", torch.float32, copy=True)
+
+
+def digest(entries: Tensor) -> int:
+    return hash(entries.numpy().tobytes())
+
+
+class WeightBook:
+    """Parameters by address, so that aliases made with `.data` or `.detach()` count as the same one."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, weakref.ref[Tensor]] = {}
+        self._digests: dict[int, int] = {}
+        self._versions: dict[tuple[int, ...], Weights] = {}
+        self.epoch = 0
+
+    def register(self, parameter: Tensor) -> int:
+        address = parameter.data_ptr()
+        if self.at(address) is None:
+            self._known[address] = weakref.ref(parameter)
+            self.changed()
+        return address
+
+    def at(self, address: int) -> Tensor | None:
+        reference = self._known.get(address)
+        parameter = reference() if reference else None
+        return parameter if parameter is not None and parameter.data_ptr() == address else None
+
+    def trainable(self) -> dict[int, Tensor]:
+        found = ((address, self.at(address)) for address in self._known)
+        return {address: tensor for address, tensor in found if tensor is not None and tensor.requires_grad}
+
+    def changed(self) -> None:
+        self.epoch += 1
+        self._digests.clear()
+        self._versions.clear()
+
+    def version(self, parameters: Iterable[Tensor]) -> Weights:
+        by_address = {self.register(parameter): parameter for parameter in parameters}
+        key = tuple(by_address)
+        if key not in self._versions:
+            for address, parameter in by_address.items():
+                if address not in self._digests:
+                    self._digests[address] = digest(sample(parameter))
+            self._versions[key] = {address: self._digests[address] for address in key}
+        return self._versions[key]

@@ -1,0 +1,137 @@
+"""A report, as plain data. It crosses from the script's process to ours as JSON, so it needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+SCHEMA = 1
+
+Level = Literal["error", "warning", "note"]
+Ending = Literal["stopped", "finished", "crashed", "timed-out", "interrupted"]
+
+CLEAN, ERRORS_FOUND, FAILED, NOTHING_TO_JUDGE, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    label: str = ""
+    column: int | None = None  # in UTF-8 bytes from 0, as Python counts them
+    end_column: int | None = None
+
+
+@dataclass
+class Finding:
+    check: str
+    level: Level
+    message: str
+    detail: str  # the evidence in words
+    evidence: dict[str, Any]
+    effect: str
+    fix: str
+    location: Location
+    related: list[Location] = field(default_factory=list)
+    symptoms: list[str] = field(default_factory=list)  # checks that fail only because of this
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    check: str
+    reason: str
+
+
+@dataclass
+class RatioRow:
+    """The ratio over the trained tokens of one update."""
+
+    rollout: int
+    update: int
+    steps_before: int
+    min: float | None
+    mean: float | None
+    max: float | None
+    log_ratio_positive: float | None  # the mean, over tokens with a positive advantage
+    log_ratio_negative: float | None
+    clipped_share: float | None
+
+
+@dataclass
+class RatioTrace:
+    rows: list[RatioRow]
+    implied: bool  # the loss has no ratio, so this is the one that it would have had
+    before_update: float | None  # the largest |ratio - 1| with no step taken
+    before_update_cause: str
+    added_by_steps: float | None
+    step: Location | None
+
+
+@dataclass
+class TensorRole:
+    role: str
+    shape: list[int]
+    min: float | None
+    mean: float | None
+    max: float | None
+    location: Location | None
+
+
+@dataclass
+class Crash:
+    error: str
+    location: Location | None
+    traceback: str = ""
+    explained_by: str | None = None
+
+
+@dataclass
+class Report:
+    script: str
+    ending: Ending
+    rollouts: int = 0
+    updates: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)
+    not_checked: list[NotChecked] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    recognised: dict[str, str] = field(default_factory=dict)
+    ratio_trace: RatioTrace | None = None
+    tensors: list[TensorRole] = field(default_factory=list)
+    crash: Crash | None = None  # also where a timed-out or interrupted script had got to
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def exit_status(self) -> int:
+        if self.ending == "interrupted":
+            return INTERRUPTED
+        if self.ending == "crashed" and not (self.crash and self.crash.explained_by):
+            return FAILED
+        if any(finding.level == "error" for finding in self.findings):
+            return ERRORS_FOUND
+        if self.ending in ("crashed", "timed-out"):
+            return FAILED
+        return CLEAN if self.rollouts else NOTHING_TO_JUDGE
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **asdict(self), "exit_status": self.exit_status}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Report:
+        fields = {key: item for key, item in data.items() if key not in ("schema", "exit_status")}
+        fields["findings"] = [
+            Finding(**{**_located(finding), "related": [Location(**place) for place in finding["related"]]})
+            for finding in data["findings"]
+        ]
+        fields["not_checked"] = [NotChecked(**entry) for entry in data["not_checked"]]
+        fields["tensors"] = [TensorRole(**_located(entry)) for entry in data["tensors"]]
+        if trace := data["ratio_trace"]:
+            rows = [RatioRow(**row) for row in trace["rows"]]
+            fields["ratio_trace"] = RatioTrace(**{**_located(trace, "step"), "rows": rows})
+        if data["crash"]:
+            fields["crash"] = Crash(**_located(data["crash"]))
+        return cls(**fields)
+
+
+def _located(entry: dict[str, Any], key: str = "location") -> dict[str, Any]:
+    return {**entry, key: Location(**entry[key]) if entry[key] else None}

@@ -1,0 +1,19 @@
+"""The report as JSON."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from grpo_debug.check.model import Report
+from grpo_debug.check.report.paths import shorten
+
+
+def render(report: Report) -> str:
+    return json.dumps(_with_short_paths(report.to_json()), indent=2, allow_nan=False)
+
+
+def _with_short_paths(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: shorten(part) if key == "file" else _with_short_paths(part) for key, part in item.items()}
+    return [_with_short_paths(part) for part in item] if isinstance(item, list) else item

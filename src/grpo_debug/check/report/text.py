@@ -1,0 +1,211 @@
+"""The report as a compiler would print it. Everything is built from Text, so that users' words are never markup."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from grpo_debug.check.model import Finding, Location, RatioTrace, Report
+from grpo_debug.check.report.paths import shorten
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_FRAME = "blue"
+_MOST_TRACE_ROWS = 16
+_TRACEBACK_LINES = 14
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A script's own text must not be able to drive the terminal."""
+    return _CONTROL.sub("?", text)
+
+
+def show(report: Report, console: Console, verbose: bool = False) -> None:
+    for finding in report.findings:
+        _show_finding(finding, console)
+    if report.crash:
+        _show_crash(report, console)
+    for part in _sections(report, verbose):
+        console.print(part)
+    console.print(_summary(report))
+
+
+def _show_finding(finding: Finding, console: Console) -> None:
+    style = _STYLES[finding.level]
+    console.print(Text.assemble((f"{finding.level}[{finding.check}]", style), (f": {finding.message}", "bold")))
+    _show_frame(finding.location, finding.related, style, console)
+    notes = [("evidence", finding.detail), ("effect", finding.effect), ("fix", finding.fix)]
+    if finding.symptoms:
+        notes.insert(2, ("causes", ", ".join(finding.symptoms)))
+    console.print(_pairs([(f"= {name}:", words) for name, words in notes]))
+    console.print()
+
+
+def _show_frame(main: Location, related: list[Location], style: str, console: Console) -> None:
+    width = len(str(max(place.line for place in (main, *related))))
+    by_file: dict[str, list[Location]] = defaultdict(list)
+    for place in (main, *related):
+        by_file[place.file].append(place)
+    for file, places in by_file.items():
+        lines = [Text.assemble((f"{' ' * width}--> ", _FRAME), printable(f"{shorten(file)}:{places[0].line}"))]
+        sources = {place.line: linecache.getline(file, place.line).rstrip() for place in places}
+        indent = min(len(source) - len(source.lstrip()) for source in sources.values())
+        for place in sorted(places, key=lambda place: place.line):
+            source = sources[place.line]
+            start, length = _span(source, place)
+            marks = ("^" if place is main else "-") * length
+            lines.append(
+                Text.assemble((f"{place.line:>{width}} | ", _FRAME), printable(source[indent:]).replace("\t", " "))
+            )
+            lines.append(
+                Text.assemble(
+                    (f"{' ' * width} | ", _FRAME),
+                    " " * (start - indent),
+                    (f"{marks} {place.label}".rstrip(), style if place is main else _FRAME),
+                )
+            )
+        for line in lines:
+            console.print(line, soft_wrap=True)
+
+
+def _span(source: str, place: Location) -> tuple[int, int]:
+    """Where the expression starts on the screen, and how wide it is."""
+    encoded = source.replace("\t", " ").encode()
+    start = max(place.column or 0, len(source) - len(source.lstrip()))
+    before, marked = (part.decode(errors="ignore") for part in (encoded[:start], encoded[start : place.end_column]))
+    return cell_len(before), max(cell_len(marked), 1)
+
+
+def _show_crash(report: Report, console: Console) -> None:
+    crash = report.crash
+    assert crash is not None
+    headline = {
+        "timed-out": "the script was stopped at the time limit. If it is only slow, raise --timeout or lower --rollouts",
+        "interrupted": "interrupted",
+    }.get(report.ending, f"the script failed: {crash.error}")
+    console.print(Text(printable(headline), "bold red"))
+    if crash.location:
+        _show_frame(crash.location, [], "bold red", console)
+    if crash.explained_by:
+        console.print(_pairs([("= cause:", f"{crash.explained_by}, above")]))
+    elif crash.traceback:
+        tail = "\n".join(printable(crash.traceback).rstrip().splitlines()[-_TRACEBACK_LINES:])
+        console.print(Text(tail, "dim"), soft_wrap=True)
+    console.print()
+
+
+def _pairs(rows: list[tuple[str, str]]) -> RenderableType:
+    table = Table.grid(padding=(0, 1))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, words in rows:
+        table.add_row(Text(name), Text(printable(words)))
+    return Padding(table, (0, 0, 0, 2), expand=False)
+
+
+def _table(headers: list[str], rows: list[list[str]], left: int = 0) -> RenderableType:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for position, header in enumerate(headers):
+        table.add_column(header, justify="left" if position < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return Padding(table, (0, 0, 0, 2), expand=False)
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value + 0.0, form if abs(value) < 1e4 else ".1e")
+
+
+def _where(place: Location | None) -> str:
+    return printable(f"{shorten(place.file)}:{place.line}") if place else "-"
+
+
+def _sections(report: Report, verbose: bool) -> Iterator[RenderableType]:
+    if report.recognised:
+        yield Text("Recognised", "bold")
+        yield _pairs(
+            [("KL" if name == "kl" else name.replace("_", " "), words) for name, words in report.recognised.items()]
+        )
+        yield ""
+    if report.ratio_trace:
+        yield from _trace(report.ratio_trace, verbose)
+    if verbose and report.tensors:
+        yield Text("Tensors", "bold")
+        rows = [
+            [t.role, str(t.shape), _where(t.location), *(_number(value, ".4g") for value in (t.min, t.mean, t.max))]
+            for t in report.tensors
+        ]
+        yield _table(["role", "shape", "made at", "min", "mean", "max"], rows, left=3)
+        yield ""
+    if report.rollouts and report.not_checked:
+        by_reason = defaultdict(list)
+        for entry in report.not_checked:
+            by_reason[entry.reason].append(entry.check)
+        yield Text("Not checked", "bold")
+        for reason, checks in by_reason.items():
+            yield Padding(
+                Text.assemble(", ".join(checks), (printable(f": {reason}"), "dim")), (0, 0, 0, 2), expand=False
+            )
+        yield ""
+    for remark in report.remarks:
+        yield Text(printable(remark))
+
+
+def _trace(trace: RatioTrace, verbose: bool) -> Iterator[RenderableType]:
+    yield Text(
+        "Ratio trace" + (" (the loss has no ratio; this is scorer over sampler)" if trace.implied else ""), "bold"
+    )
+    shown = trace.rows if verbose else trace.rows[:_MOST_TRACE_ROWS]
+    rows = [
+        [
+            str(row.rollout),
+            str(row.update),
+            *(_number(value, ".3f") for value in (row.min, row.mean, row.max)),
+            *(_number(value and round(value, 4), "+.4f") for value in (row.log_ratio_positive, row.log_ratio_negative)),
+            _number(row.clipped_share, ".0%"),
+        ]
+        for row in shown
+    ]
+    yield _table(["rollout", "update", "min", "mean", "max", "log, A>0", "log, A<0", "clipped"], rows)
+    if len(shown) < len(trace.rows):
+        yield Text(f"  and {len(trace.rows) - len(shown)} more updates; --verbose shows them", "dim")
+    if trace.before_update is None:
+        before = "not seen"
+    else:
+        before = (
+            f"|ratio - 1| up to {trace.before_update:.3g} ({trace.before_update_cause})"
+            if trace.before_update
+            else "exactly 1"
+        )
+    after = "nothing: no step comes before a rollout's last use"
+    if trace.step:
+        after = f"up to {_number(trace.added_by_steps, '.3g')} more, from the step at {_where(trace.step)}"
+    yield _pairs([("before any update:", before), ("added by steps:", after)])
+    yield ""
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _summary(report: Report) -> Text:
+    levels = Counter(finding.level for finding in report.findings)
+    found = ", ".join(_count(levels[level], level) for level in _STYLES if level in levels)
+    style = next((style for level, style in _STYLES.items() if level in levels and level != "note"), "bold")
+    if not report.rollouts:
+        lead = f"{found}. Nothing else" if found else "Nothing"
+        return Text(f"{lead} could be judged: no policy-gradient loss was seen.", style)
+    cut_short = "" if report.ending in ("stopped", "finished") else ", before the script was cut short"
+    return Text(
+        f"{found or 'No findings'} in {_count(report.rollouts, 'rollout')}{cut_short}. "
+        f"{_count(len(report.passed), 'check')} passed, {len(report.not_checked)} not checked.",
+        style,
+    )

@@ -1,0 +1,24 @@
+"""What to run and how to judge it: the message from our process to the script's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+DEFAULT_ROLLOUTS = 3
+EXTRA_ROLLOUTS = 17  # watched beyond those asked for, while there is nothing to judge by
+
+REQUEST_FILE, REPORT_FILE, PROGRESS_FILE, REFUSAL_FILE = "request.json", "report.json", "progress", "refusal"
+
+
+@dataclass(frozen=True)
+class Request:
+    target: str  # a script's path, or a module's name
+    is_module: bool = False
+    args: list[str] = field(default_factory=list)
+    rollouts: int = DEFAULT_ROLLOUTS
+    on_policy: bool = False
+    ignore: list[str] = field(default_factory=list)
+
+
+class RefusalError(Exception):
+    """The check could not start. The message names the cause and the fix."""

@@ -1,0 +1,419 @@
+"""Is the ratio new over old, and does the clip stop the right moves?"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from grpo_debug.check.analysis import averaging, groups, structure
+from grpo_debug.check.analysis.response import Response
+from grpo_debug.check.analysis.run import Run, Update
+from grpo_debug.check.analysis.structure import Comparison
+from grpo_debug.check.capture.tape import same_weights
+from grpo_debug.check.rules import passes, places
+from grpo_debug.check.rules.base import Family, Fault, Place, first, plural, require
+
+FAMILY = Family("Ratio and clip")
+_MISREAD_RATIO = ("ratio-not-exp", "not-a-logprob")
+
+
+def _ratio(run: Run) -> Comparison:
+    ratios = run.typical.structure.ratios
+    require(ratios, "the loss has no ratio")
+    return ratios[0]
+
+
+def _response(run: Run) -> Response:
+    _ratio(run)
+    return run.typical.response
+
+
+def _off_policy(run: Run) -> list[Update]:
+    """The updates that came after a step on their own rollout."""
+    require(any(update.calls for update in run.updates), "the scored tokens could not be matched with any draw")
+    late = [update for update in run.updates if update.steps_since_draw]
+    several = any(len(rollout.updates) > 1 for rollout in run.rollouts)
+    require(late or not several or any(step.moved for step in run.steps), "the weights never moved")
+    return late
+
+
+def _drift(update: Update) -> float:
+    tokens = update.drawn
+    moved = update.logp[tokens] - update.sequences.logp[update.matches.draw[tokens]]
+    own = update.log_ratio[tokens]
+    return float(np.nanmax(np.abs(np.expm1(own if np.nanmax(np.abs(own), initial=0) > 0 else moved))))
+
+
+@FAMILY.rule(
+    "update-within-batch",
+    "note",
+    wrong="The optimizer steps between a rollout and its last use, so the ratio leaves 1. An error under `--on-policy`.",
+    effect="Later updates are off-policy, and lean on the ratio and the clip. That is ordinary minibatch PPO, and "
+    "a bug only in a trainer that is meant to be strictly on-policy.",
+    fix="To stay on-policy, accumulate the gradients of the whole rollout and call `step()` once, after the loop.",
+)
+def update_within_batch(run: Run) -> Fault | None:
+    late = _off_policy(run)
+    if not late:
+        # A step that was skipped or had no effect hides nothing: the loop still has one inside it.
+        stepped = first(u for rollout in run.rollouts for u in rollout.updates[:-1] if u.policy_steps)
+        require(not stepped, "the steps inside the rollout did not move the weights")
+        return None
+    steps = max(len(update.steps_since_draw) for update in late)
+    drift = max(map(_drift, late))
+    return Fault(
+        "the policy is updated before the rollout is used up",
+        f"Up to {plural(steps, 'optimizer step')} came between drawing a sample and training on it, and |ratio - 1| reached {drift:.3g}.",
+        {"steps_before_last_use": steps, "largest_ratio_departure": drift},
+        [
+            (late[0].steps_since_draw[0].site, "this step"),
+            (late[0].backwards[0].site, "comes before this pass over the same rollout"),
+        ],
+        level="error" if run.on_policy else None,
+    )
+
+
+@FAMILY.rule(
+    "old-logprob-recomputed",
+    "error",
+    wrong="The weights moved since sampling, but the ratio's denominator followed them, or there is no ratio.",
+    effect="The ratio is always 1, so the clip never acts and nothing corrects for the stale samples. "
+    "Several steps on one rollout can carry the policy arbitrarily far.",
+    fix="Compute the old log-probs once, before the first step on a rollout, and keep them fixed.",
+)
+def old_logprob_recomputed(run: Run) -> Fault | None:
+    for update in _off_policy(run):
+        step, tokens = update.steps_since_draw[0], update.drawn
+        moved = float(np.abs(update.logp[tokens] - update.sequences.logp[update.matches.draw[tokens]]).max())
+        evidence = {"steps_since_draw": len(update.steps_since_draw), "largest_log_prob_change": moved}
+        detail = f"After {plural(len(update.steps_since_draw), 'step')}, log-probs had moved by up to {moved:.3g}"
+        if not update.structure.ratios:
+            where: list[Place] = [
+                (places.product(update), "no ratio here"),
+                (step.site, "the weights move here"),
+                (update.score, "scored here"),
+            ]
+            return Fault(
+                "a rollout is reused after a step, with no ratio",
+                f"{detail}, and the loss takes no account of it.",
+                evidence,
+                where,
+            )
+        ratio = update.structure.ratios[0]
+        old = structure.origin(ratio.theirs)
+        followed = (
+            old.source is not None
+            and old.source.time > step.time
+            and same_weights(old.source, update.calls[0].source) is False
+        )
+        follows_policy = followed and (
+            same_weights(old.source, update.score.source) or not update.policy.isdisjoint(structure.addresses(old))
+        )
+        if ratio.with_itself or follows_policy:
+            return Fault(
+                "the old log-probs are computed with the updated weights",
+                f"{detail} since the draw, but the denominator was taken after the step.",
+                evidence,
+                [
+                    (ratio.theirs if ratio.with_itself else places.caller(update, old), "the old log-probs"),
+                    (ratio.result, "the ratio"),
+                    (step.site, "the weights move here"),
+                ],
+            )
+    return None
+
+
+@FAMILY.rule(
+    "old-logprob-attached",
+    "error",
+    wrong="Gradient flows through the ratio's denominator.",
+    effect="The gradients of numerator and denominator cancel, so the reward moves the policy little or not at all.",
+    fix="Detach the old log-probs, or compute them under `torch.no_grad()`.",
+)
+def old_logprob_attached(run: Run) -> Fault | None:
+    ratio, update = _ratio(run), run.typical
+    old = structure.origin(ratio.theirs)
+    if not ratio.theirs.requires_grad or (update.policy and update.policy.isdisjoint(structure.addresses(old))):
+        return None
+    return Fault(
+        "gradient flows through the old log-probs",
+        "The denominator is still attached to the policy's weights.",
+        {"same_tensor_as_new": ratio.with_itself},
+        [
+            (ratio.theirs if ratio.with_itself else places.caller(update, old), "still has a gradient"),
+            (ratio.result, "the ratio"),
+            (old, "computed here"),
+        ],
+    )
+
+
+@FAMILY.rule(
+    "wrong-old-policy",
+    "error",
+    wrong="The ratio's denominator comes from a policy that did not draw the samples.",
+    effect="The ratio no longer corrects for anything, and the clip holds the policy near the wrong one. "
+    "With the reference there, learning stops once the policy is a clip's width from where it began.",
+    fix="Use the log-probs of the policy that sampled, taken before the first step on the rollout.",
+    masked_by=("old-logprob-recomputed",),
+)
+def wrong_old_policy(run: Run) -> Fault | None:
+    _ratio(run)
+    updates = [update for update in run.leading if update.structure.ratios and update.calls]
+    require(updates, "the scored tokens could not be matched with any draw")
+    unexplained = {
+        other.update
+        for other in passes.other_passes(run)
+        if other.role == "old" and not other.has_dropout
+        if other.origin.source is None
+        or (
+            other.likeness.kind == "same"
+            and other.origin.pick
+            and other.origin.pick.normalised
+            and other.origin.pick.scale != "probability"
+        )
+    }
+    for update in updates:
+        ratio = update.structure.ratios[0]
+        old = structure.origin(ratio.theirs)
+        foreign = same_weights(old.source, update.calls[0].source) is False
+        old_logp = update.logp[update.drawn] - update.log_ratio[update.drawn]
+        gap = float(np.nanmax(np.abs(old_logp - update.sequences.logp[update.matches.draw[update.drawn]])))
+        if update in unexplained or (foreign and gap > update.tolerance):
+            return Fault(
+                "the ratio's denominator is not the policy that drew the samples",
+                f"The old log-probs differ from the sampler's by up to {gap:.3g}"
+                + (", and come from other weights." if foreign else ", before any step."),
+                {"largest_gap": gap, "other_weights": foreign},
+                [
+                    (places.caller(update, old), "the old log-probs"),
+                    (ratio.result, "the ratio"),
+                    (update.calls[0].site, "drawn here"),
+                ],
+                symptom_of=("stale-sampler",),
+            )
+    twin = any(
+        update.policy.isdisjoint(structure.addresses(structure.origin(update.structure.ratios[0].theirs)))
+        for update in updates
+    )
+    require(
+        not twin or any(update.moves(0, update.score.time) for update in updates),
+        "the policy did not move between rollouts",
+    )
+    return None
+
+
+@FAMILY.rule(
+    "ratio-not-exp",
+    "error",
+    wrong="The difference or the quotient of log-probs is used as the ratio.",
+    effect="A difference starts at 0, below the clip range, so samples with a negative advantage get no gradient "
+    "and the rest get no trust region. A quotient of log-probs moves the wrong way.",
+    fix="`ratio = torch.exp(logp - old_logp)`",
+)
+def ratio_not_exp(run: Run) -> Fault | None:
+    ratio = _ratio(run)
+    if ratio.result.name == "div" and not ratio.of_probabilities:
+        detail = "Log-probs are divided; the quotient falls when a token becomes likelier."
+        return Fault(
+            "the ratio is a quotient of log-probs", detail, {"form": "quotient"}, [(ratio.result, "divided here")]
+        )
+    response = _response(run)
+    if abs(response.slope) > 0.05 or ratio.of_probabilities:
+        return None
+    lost = "" if response.alive_at_one[-1] else " Tokens with a negative advantage get no gradient at all."
+    return Fault(
+        "the log-ratio is used as the ratio, with no `exp`",
+        f"Replayed with shifted log-probs, a token's gradient does not grow with its probability.{lost}",
+        {"form": "difference", "slope": response.slope, "negative_advantages_trained": response.alive_at_one[-1]},
+        [(ratio.result, "0, not 1, before any step"), (places.product(run.typical), "used here")],
+    )
+
+
+@FAMILY.rule(
+    "ratio-inverted",
+    "error",
+    wrong="The ratio is old over new.",
+    effect="The gradient points the other way, so better samples become less likely, and the clip acts on the wrong side.",
+    fix="`ratio = torch.exp(logp - old_logp)`: new minus old.",
+    masked_by=_MISREAD_RATIO,
+)
+def ratio_inverted(run: Run) -> Fault | None:
+    response = _response(run)
+    if response.slope > -0.05:
+        return None
+    return Fault(
+        "the ratio is old over new",
+        "Replayed with a token made likelier, its ratio fell.",
+        {"slope": response.slope},
+        [(_ratio(run).result, "upside down")],
+    )
+
+
+def sums_over_tokens(response: Response) -> bool:
+    return response.steepest > 1.5
+
+
+@FAMILY.rule(
+    "sequence-ratio",
+    "warning",
+    wrong="Log-probs are summed over a sequence before the ratio, with no division by length.",
+    effect="The ratio is a product over tokens. For long completions it leaves the clip range after the smallest "
+    "step, and its variance explodes.",
+    fix="Take the ratio per token; or divide the summed log-ratio by the length, as GSPO does, and narrow the clip.",
+    masked_by=_MISREAD_RATIO,
+)
+def sequence_ratio(run: Run) -> Fault | None:
+    response = _response(run)
+    if not sums_over_tokens(response):
+        return None
+    ratio = _ratio(run)
+    summed = first(places.in_loss(run.typical, ("sum",)))
+    return Fault(
+        "the ratio is a product over the whole sequence",
+        f"Raising every token's log-prob by 0.01 raises a sequence's log-ratio by up to {0.01 * response.steepest:.2f}.",
+        {"tokens_summed": round(response.steepest)},
+        [
+            (ratio.result, "the ratio"),
+            (summed, "summed here"),
+            (first(places.in_loss(run.typical, ("exp",), [ratio.result])), "exponentiated here"),
+        ],
+    )
+
+
+@FAMILY.rule(
+    "broken-clip",
+    "error",
+    wrong="The clip stops the wrong moves: max for min, a bare clamp with no min, bounds that exclude 1.",
+    effect="A token that has moved the wrong way gets no gradient to bring it back, or one that has moved far "
+    "the right way is pushed on without limit.",
+    fix="`-torch.min(ratio * adv, ratio.clamp(1 - eps, 1 + eps) * adv)`",
+    masked_by=_MISREAD_RATIO,
+)
+def broken_clip(run: Run) -> Fault | None:
+    response = _response(run)
+    cuts = response.cuts
+    words = {1: "positive", -1: "negative"}
+    problems = [
+        f"a token with a {words[sign]} advantage gets no gradient at a ratio of 1"
+        for sign in words
+        if not response.alive_at_one[sign]
+    ]
+    for sign in words:
+        wrong, right = cuts.get((sign, -sign)), cuts.get((-sign, -sign))
+        # A cut further out than the trust region's own is a dual clip, or a guard against overflow.
+        if wrong is not None and (right is None or abs(np.log(wrong)) < abs(np.log(right)) * 1.02 + 0.002):
+            side = "below" if sign > 0 else "above"
+            problems.append(
+                f"a token with a {words[sign]} advantage gets no gradient {side} a ratio of {wrong:.2f}, where it most needs one"
+            )
+    if not problems:
+        require(cuts or response.bends, "the loss has no clip")
+        return None
+    require(
+        not response.branched, "the script branches on the ratio or the advantage, so the clip could not be replayed"
+    )
+    update = run.typical
+    after_ratio = [comparison.result for comparison in update.structure.ratios]
+    return Fault(
+        "the clip removes the wrong gradients",
+        f"Replayed over a range of ratios, {'; and '.join(problems)}.",
+        {
+            "gradient_stops_at": {
+                f"{words[sign]} advantage, ratio {'rising' if side > 0 else 'falling'}": at
+                for (sign, side), at in cuts.items()
+            }
+        },
+        [
+            (
+                first(places.in_loss(update, ("min", "max", "minimum", "maximum", "where"), after_ratio)),
+                "the choice between the two terms",
+            ),
+            (first(places.in_loss(update, ("clamp",), after_ratio)), "the clamp"),
+            (places.product(update), "the advantage is applied here"),
+        ],
+    )
+
+
+@FAMILY.rule(
+    "objective-sign",
+    "error",
+    wrong="The update lowers the probability of better-rewarded samples.",
+    effect="The policy learns to minimise the reward.",
+    fix="Minimise `-(ratio * advantage)`: negate the objective exactly once, and subtract the mean from the reward.",
+    masked_by=("ratio-inverted",),
+)
+def objective_sign(run: Run) -> Fault | None:
+    update = run.typical
+    unit = update.probe.unit
+    require(unit.any(), "no gradient reaches the scores")
+    step = first(step for each in run.updates for step in each.policy_steps if step.with_gradient)
+    require(step is None or step.ascends is not None, "the direction of the hand-written update was not seen")
+    centring = update.structure.advantages[0].centring
+    reversed_centring = centring is not None and centring.sign < 0
+    ascends = bool(step and step.ascends)
+    if (np.median(unit[unit != 0]) > 0) != (reversed_centring != ascends):
+        return None
+    negations = places.in_loss(update, ("neg",))
+    quotient = any(ratio.result.name == "div" and not ratio.of_probabilities for ratio in update.structure.ratios)
+    return Fault(
+        "the update makes better-rewarded samples less likely",
+        "Replayed with a higher reward for a sample, the step would lower its tokens' log-probs.",
+        {"weight_per_unit_advantage": -abs(float(np.median(unit[unit != 0]))), "optimizer_maximises": ascends},
+        [
+            (centring.result if centring and reversed_centring else None, "the reward is subtracted from the baseline"),
+            ((step.created or step.site) if step and ascends else None, "this optimizer ascends"),
+            (negations[-1] if negations else None, "negated here"),
+            (places.reduction(update), "the loss"),
+            (places.product(update), "the advantage is applied here"),
+            (update.backwards[0].loss, "the loss"),
+        ],
+        symptom_of=("ratio-not-exp",) if quotient else (),
+    )
+
+
+@FAMILY.rule(
+    "uneven-normalization",
+    "warning",
+    wrong="Samples' relative weights depend on how the batch is cut into micro-batches.",
+    effect="The gradient changes with the micro-batch size: samples in small or short micro-batches count for more.",
+    fix="Divide every micro-batch's sum by one count, of tokens or of sequences, taken over the whole batch.",
+    masked_by=_MISREAD_RATIO,
+)
+def uneven_normalization(run: Run) -> Fault | None:
+    require((run.typical.probe.slots >= 0).any(), "the advantages could not be traced to single samples")
+    for rollout in run.rollouts:
+        update = rollout.updates[0]
+        found = averaging.of(update)
+        baselines = groups.of(rollout).baselines
+        # A mean over each group's tokens is an objective of its own, not an accident of batching.
+        by_group = len(found.sizes) <= len(baselines) and set(found.sizes) == {len(members) for members in baselines}
+        if found.uneven and not (by_group and _are_groups(update, found, baselines)):
+            return Fault(
+                "each micro-batch is averaged on its own, so samples are weighted unevenly",
+                f"Micro-batches of {_few(found.sizes)} samples ({_few(found.tokens)} tokens) count equally, so "
+                f"one sample can weigh {found.uneven:.2f} times as much as another.",
+                {"weight_ratio": found.uneven, "samples": list(found.sizes), "tokens": list(found.tokens)},
+                [
+                    (_last_average(update), "averaged here"),
+                    (update.backwards[0].site, "accumulated here"),
+                    (places.reduction(update), "summed here"),
+                ],
+            )
+    return None
+
+
+def _are_groups(update: Update, found: averaging.Averaging, baselines: list[list[groups.Sample]]) -> bool:
+    offsets = np.cumsum([0, *(advantage.value.size for advantage in update.structure.advantages)])
+    start = {
+        advantage.value: int(offset) for advantage, offset in zip(update.structure.advantages, offsets, strict=False)
+    }
+    pools = {frozenset(start.get(s.advantage.value, -1) + s.element for s in members) for members in baselines}
+    return pools >= set(found.slots)
+
+
+def _last_average(update: Update) -> structure.Value | None:
+    found = [value for value in places.in_loss(update, ("mean", "sum")) if value.time <= update.backwards[0].loss.time]
+    return found[-1] if found else None
+
+
+def _few(numbers: tuple[int, ...]) -> str:
+    return ", ".join(map(str, numbers[:6])) + (", …" if len(numbers) > 6 else "")

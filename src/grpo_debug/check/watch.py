@@ -1,0 +1,119 @@
+"""Follows a run as it goes, decides when enough has been seen, and writes the report."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+
+from grpo_debug.check import overview, verdicts
+from grpo_debug.check.analysis import failures
+from grpo_debug.check.analysis.replay import neutral_torch
+from grpo_debug.check.analysis.run import Run
+from grpo_debug.check.capture import sites
+from grpo_debug.check.capture.recorder import Recorder
+from grpo_debug.check.capture.sites import Site
+from grpo_debug.check.capture.tape import Period
+from grpo_debug.check.model import Crash, Ending, Report
+from grpo_debug.check.request import EXTRA_ROLLOUTS, Request
+from grpo_debug.check.rules import advantage, sampling
+
+
+class Watch:
+    """`on_rollout` is told how many rollouts have been seen, and whether that is enough."""
+
+    def __init__(self, request: Request, on_rollout: Callable[[int, bool], None]) -> None:
+        self._request, self._on_rollout = request, on_rollout
+        self._run = Run(request.on_policy)
+        self._waited_for: str | None = None
+        self.recorder = Recorder(self._end_period)
+
+    def _add(self, period: Period) -> None:
+        try:
+            self._run.add(period)
+        except Exception as error:
+            self._run.unreadable = verdicts.excuse(error)
+
+    def _end_period(self, period: Period) -> None:
+        with neutral_torch():
+            self._add(period)
+            seen = len(self._run.rollouts)
+            enough = seen >= self._request.rollouts
+            if enough and seen < self._request.rollouts + EXTRA_ROLLOUTS and (reason := self._reason_to_wait()):
+                self._waited_for, enough = reason, False
+        self._on_rollout(seen, enough)
+
+    def _reason_to_wait(self) -> str | None:
+        run, wanted = self._run, self._request.rollouts
+        try:
+            if sum(not rollout.learning_rate_is_zero for rollout in run.rollouts) < wanted:
+                return "the learning rate was still 0"
+            tied, total = advantage.tied_share(run)
+            useful = sum(rollout.has_signal and not rollout.learning_rate_is_zero for rollout in run.rollouts)
+            if useful < wanted or tied >= advantage.NO_SIGNAL_SHARE * total > 0:
+                return "the rollouts carried little or no signal"
+            if 0 < sampling.unrefreshed(run) <= sampling.STALE_AFTER and sampling.unrefreshed(run) == len(run.rollouts):
+                return "the sampler lagged behind the policy"
+        except Exception as error:
+            verdicts.excuse(error)  # the rule that needs this fact will meet the same fault, and report it
+        return None
+
+    def report(self, ending: Ending, error: BaseException | None = None, where: Site | None = None) -> Report:
+        run, recorder = self._run, self.recorder
+        report = Report(self._request.target, ending)
+        with recorder.pause(), neutral_torch():
+            if ending != "stopped":
+                recorder.period.complete = run.finished = ending == "finished"
+                self._add(recorder.period)
+            if error is not None:
+                where = sites.of_traceback(error.__traceback__)
+                self._examine(error, where)
+            if where is not None:
+                report.crash = _crash(error, where)
+            report.rollouts, report.updates = len(run.rollouts), sum(rollout.update_count for rollout in run.rollouts)
+            verdicts.judge(run, report, self._request.ignore)
+            if run.rollouts:
+                overview.describe(run, report)
+        report.remarks += self._remarks(report)
+        return report
+
+    def _examine(self, error: BaseException, where: Site) -> None:
+        failed = self.recorder.failed
+        try:
+            op = failed[1] if failed and failed[0] is error else None
+            self._run.failure = failures.examine(error, where, op, self.recorder.period)
+        except Exception as fault:
+            verdicts.excuse(fault)  # the crash is then reported as unexplained
+
+    def _remarks(self, report: Report) -> list[str]:
+        remarks = [
+            f"Part of the run was not recorded: {verdicts.excuse(fault)}." for fault in self.recorder.faults.values()
+        ]
+        if self._waited_for and report.rollouts > self._request.rollouts:
+            remarks.append(f"Watched {report.rollouts} rollouts, as {self._waited_for}.")
+        if not report.rollouts and report.ending == "finished":
+            periods = self._run.periods
+            if not any(period.draws for period in periods):
+                remarks.append(
+                    "The script never sampled from a policy. Does it need arguments to start training? Pass them after `--`."
+                )
+            elif not any(period.backwards for period in periods):
+                remarks.append("The script sampled, but no backward pass followed.")
+            else:
+                remarks.append(
+                    self._run.unreadable
+                    or "The script sampled and trained, but no loss multiplied scores of the samples by an advantage."
+                )
+        return remarks
+
+
+def _crash(error: BaseException | None, where: Site) -> Crash:
+    location = next(iter(verdicts.locate([(where, "raised here" if error else "it was here")])), None)
+    if error is None:
+        return Crash("", location)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not sites.is_checker_file(frame.filename)]
+    summary = (
+        f"the script exited with {error.code!r}"
+        if isinstance(error, SystemExit)
+        else "".join(traceback.format_exception_only(error))
+    )
+    return Crash(summary.strip(), location, "".join(traceback.format_list(frames)))

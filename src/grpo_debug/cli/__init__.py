@@ -1,0 +1,32 @@
+"""The command line. One module for each command; none imports torch until its command runs."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from grpo_debug import __version__
+from grpo_debug.cli import check
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(no_args_is_help=True)(check.check)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"grpo-debug {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find the silent bugs in GRPO training code."""
+
+
+def main() -> None:
+    app(prog_name="grpo-debug")
