@@ -36,7 +36,7 @@ class Advantage:
     centring: Centring | None = None
     divisor: Value | None = None
     shared: list[Value] = field(default_factory=list)  # what both the divisor and the dividend were made from
-    earlier: Advantage | None = None  # a first round of normalising, when there are two
+    earlier: list[Advantage] = field(default_factory=list)  # a first round of normalising, when there are two
 
     @property
     def rewards(self) -> Value:
@@ -156,7 +156,7 @@ def find(roots: Iterable[Value]) -> list[Advantage]:
         value = pending.pop()
         advantage = None if value.requires_grad and value.picked else _as_advantage(value)
         if advantage and not (value.requires_grad and advantage.centring is None):
-            advantage.earlier = next(iter(find([advantage.rewards])), None)
+            advantage.earlier = find([advantage.rewards])
             found.append(advantage)
             continue
         parents = [parent for parent in signed_parents(value) if parent not in seen]

@@ -10,7 +10,7 @@ import numpy as np
 
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.run import Update
-from grpo_debug.check.capture.draws import GREEDY
+from grpo_debug.check.capture.draws import DETERMINISTIC, RANKED
 from grpo_debug.check.capture.tape import Array, Draw, Rows, Value, ancestors
 
 Cause = Literal["logits", "double-softmax", "temperature", "truncation", "shaping", "dropout", "shift", "context"]
@@ -93,7 +93,7 @@ def of(update: Update) -> Agreement | None:
     """None if no token was scored with the weights that drew it."""
     tokens = update.fresh[update.matches.sure[update.fresh] | update.sequences.autoregressive]
     tokens = tokens if len(tokens) else update.fresh
-    if not len(tokens):
+    if not len(tokens) or update.calls[0].method == RANKED:
         return None
     draws = update.matches.draw[tokens]
     drawn, scored = update.sequences.logp[draws], update.logp[tokens]
@@ -107,7 +107,7 @@ def of(update: Update) -> Agreement | None:
     )
     first = update.sequences.position[draws] == 0
     found.first_tokens_agree = bool(first.any() and not differs[first].any())
-    if not call.weights.exponentiated and call.rows is not None and call.method != GREEDY:
+    if not call.weights.exponentiated and call.rows is not None and call.method not in DETERMINISTIC:
         found.causes.add("logits")
     if call.second_softmax or (score.pick and score.pick.second_softmax):
         found.causes.add("double-softmax")
@@ -121,7 +121,7 @@ def of(update: Update) -> Agreement | None:
         _fit_values(update, found, tokens, differs)
     else:
         _fit_rows(update, found, tokens[chosen])
-    if call.method == GREEDY:  # it has no distribution for the scorer to match
+    if call.method in DETERMINISTIC:  # it has no distribution for the scorer to match
         found.causes &= {"dropout", "shift", "context"}
     elif "logits" in found.causes:
         found.causes -= {"temperature", "truncation", "shaping"}

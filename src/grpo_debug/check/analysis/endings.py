@@ -22,6 +22,7 @@ class Strays:
     before: int = 0
     between: int = 0
     after: int = 0
+    penalised: int = 0  # by the KL term alone
     total: int = 0
     tokens: Counter[int] = field(default_factory=Counter)
     altered: list[tuple[list[int], list[int]]] = field(default_factory=list)  # drawn and scored ids that differ
@@ -77,14 +78,28 @@ def strays(update: Update) -> Strays:
         ):
             continue
         # Drawn tokens are missing from before ones that were scored, or others stand in their place.
-        gap = not matched[sequences.previous[draws[row[inside]]]].all()
+        missing = ~matched[sequences.previous[draws[row[inside]]]]
+        gap = missing[:1].any() or (missing.any() and len(loose) > 0)
         tail = update.token[row[loose[loose > last]]]
         replaced = not len(inside) or (len(set(tail.tolist())) > 1 and not matched[sequences.next[draws[row[last]]]])
         if replaced or (gap and disagrees[row[inside]].any()):
             found.altered.append(
                 (_drawn_ids(update, draws[row[first]]) if len(inside) else [], update.token[row].tolist())
             )
+    leaks = _penalised_only(update)
+    found.penalised = len(leaks)
+    found.tokens.update(update.token[leaks].tolist())
     return found
+
+
+def _penalised_only(update: Update) -> Array:
+    """Undrawn tokens that the surrogate's mask leaves out, and a KL term's does not."""
+    reached = [penalty.reached for penalty in update.penalties if penalty.reached is not None]
+    width = np.array([score.shape[-1] if score.shape else 1 for score in update.structure.scores])[update.owner]
+    place = np.arange(len(width)) - np.searchsorted(update.owner, update.owner)
+    row = np.arange(len(width)) - place % width
+    known = update.matches.exact | np.isin(row, row[update.drawn])
+    return np.flatnonzero(np.any(reached, axis=0) & ~update.trained & (update.matches.draw < 0) & known)
 
 
 def _drawn_ids(update: Update, draw: int) -> list[int]:
@@ -95,8 +110,7 @@ def _drawn_ids(update: Update, draw: int) -> list[int]:
 def _trained_draws(rollout: Rollout) -> Array:
     trained = np.zeros(len(rollout.sequences), dtype=bool)
     for update in rollout.updates:
-        if update.sequences is rollout.sequences:
-            trained[update.matches.draw[update.drawn]] = True
+        trained[update.matches.draw[update.drawn]] = True
     return trained
 
 
@@ -116,7 +130,8 @@ def stops(run: Run) -> Stops | None:
         for draw in np.flatnonzero(sequences.next >= 0)[::-1]:
             later[draw] |= later[sequences.next[draw]]
         goes_on = (sequences.next >= 0) & later[sequences.next]
-        ends = trained & ~goes_on & (sequences.position < sequences.position.max())
+        lengths = np.bincount(sequences.start[trained], minlength=len(sequences))[sequences.start]
+        ends = trained & ~goes_on & (lengths < lengths.max())
         seen.update(sequences.token[trained].tolist())
         inner.update(sequences.token[trained & goes_on].tolist())
         last.update(sequences.token[ends].tolist())

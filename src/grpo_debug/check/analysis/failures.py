@@ -67,8 +67,7 @@ def examine(error: BaseException, site: Site, op: Op | None, period: Period) -> 
             failure.origin = trace(suspect)[0]
             failure.division = failure.division or divides_by_zero(failure.origin)
             break
-        samples = op.name == "multinomial" if op else isinstance(error, ValueError) and _from_distributions(error)
-        if samples and suspect.wide and not suspect.exponentiated:
+        if op and op.name == "multinomial" and suspect.wide and not suspect.exponentiated:
             failure.weights = next((v for v in distributions.chain(suspect) if v.site != suspect.site), suspect)
             break
     return failure
@@ -76,10 +75,3 @@ def examine(error: BaseException, site: Site, op: Op | None, period: Period) -> 
 
 def _same_code(first: Site, second: Site) -> bool:
     return bool(second.user) and first.user[0][0] is second.user[0][0]
-
-
-def _from_distributions(error: BaseException) -> bool:
-    traceback = error.__traceback__
-    while traceback is not None and traceback.tb_next is not None:
-        traceback = traceback.tb_next
-    return traceback is not None and traceback.tb_frame.f_locals.get("param") == "probs"

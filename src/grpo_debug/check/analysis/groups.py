@@ -66,24 +66,21 @@ def of(rollout: Rollout) -> Groups:
     constant: list[int] = []
     sequences = rollout.sequences
     for update in rollout.updates:
-        if update.sequences is not sequences:
-            continue
         probe, matches = update.probe, update.matches
-        owners = [
-            (advantage, element) for advantage in update.structure.advantages for element in range(advantage.value.size)
-        ]
-        members: dict[int, list[int]] = defaultdict(list)
-        for token in update.drawn.tolist():
-            members[int(probe.slots[token])].append(token)
-        for slot, tokens in members.items():
-            if slot < 0 or (owners[slot][0].value, owners[slot][1]) in found:
+        owners = [owner for advantage in update.structure.advantages for owner in _owners(advantage)]
+        members: dict[tuple[Advantage, int], list[int]] = defaultdict(list)
+        for token in update.drawn[probe.slots[update.drawn] >= 0].tolist():
+            members[owners[probe.slots[token]]].append(token)
+        for (advantage, element), tokens in members.items():
+            if (advantage.value, element) in found:
                 continue
-            advantage, element = owners[slot]
+            final = advantage in update.structure.advantages
+            value = probe.advantage[tokens[0]] if final else as_array(advantage.value.data).ravel()[element]
             draws = matches.draw[tokens].tolist()
             found[advantage.value, element] = Sample(
                 advantage,
                 element,
-                float(probe.advantage[tokens[0]]),
+                float(value),
                 _reward(advantage, element),
                 draws,
                 tuple(sequences.token[draws].tolist()),
@@ -105,6 +102,24 @@ def of(rollout: Rollout) -> Groups:
         if sample.pool is not None:
             groups.by_pool.setdefault(sample.pool, []).append(sample)
     return groups
+
+
+def _owners(advantage: Advantage) -> list[tuple[Advantage, int]]:
+    """For each entry, the advantage that defines its group: the earlier one, if this only whitens the batch."""
+    own = [(advantage, element) for element in range(advantage.value.size)]
+    if not advantage.earlier or not advantage.centring or advantage.centring.average.size > 1:
+        return own
+    if advantage.rewards.size != len(own):
+        return own
+    stages = advantage.earlier
+    serial = np.arange(1.0, sum(stage.value.size for stage in stages) + 1)
+    parts = np.split(serial, np.cumsum([stage.value.size for stage in stages])[:-1])
+    trial = Replay([advantage.rewards]).run({stage.value: like(stage.value, part) for stage, part in zip(stages, parts, strict=True)})
+    seen = as_array(trial[advantage.rewards]).ravel()
+    if not np.isin(seen, [0, *serial]).all():
+        return own
+    earlier = [(stage, element) for stage in stages for element in range(stage.value.size)]
+    return [earlier[int(number) - 1] if number else fallback for number, fallback in zip(seen, own, strict=True)]
 
 
 def _reward(advantage: Advantage, element: int) -> float:

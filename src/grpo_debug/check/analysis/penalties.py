@@ -3,35 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
-import torch
 
-from grpo_debug.check.analysis import structure
+from grpo_debug.check.analysis import exact_kl, structure
 from grpo_debug.check.analysis.advantages import operands
-from grpo_debug.check.analysis.probe import NEGLIGIBLE, Probe, gradient
-from grpo_debug.check.analysis.replay import Replay, UnknownError, as_array, like
+from grpo_debug.check.analysis.penalty import Effect, Penalty
+from grpo_debug.check.analysis.probe import NEGLIGIBLE, Probe
+from grpo_debug.check.analysis.replay import Replay, as_array, like
 from grpo_debug.check.analysis.structure import Comparison
-from grpo_debug.check.capture import distributions
-from grpo_debug.check.capture.tape import Array, Value, ancestors
+from grpo_debug.check.capture.tape import Array, Value
 
-Effect = Literal["pulls", "pushes", "detached", "zero-mean", "unknown"]
 _NEAR, _FAR = 1e-3, 0.5
 # The gradient's size at a log-ratio of _FAR, relative to its slope at 0.
 _ESTIMATORS = {"k3": 1 - np.exp(-_FAR), "k2 or ratio-weighted k3": _FAR, "k3, reversed": np.expm1(_FAR)}
-
-
-@dataclass(eq=False)
-class Penalty:
-    place: Value  # where the policy meets the reference
-    reference: Value
-    estimator: str
-    effect: Effect
-    coefficient: float | None = None
-    gap: float | None = None  # the largest difference of log-probs between the two, as recorded
-    is_old: bool = False  # the reference is the ratio's denominator
 
 
 def find(probe: Probe) -> list[Penalty]:
@@ -39,7 +24,10 @@ def find(probe: Probe) -> list[Penalty]:
     for comparison in probe.structure.comparisons:
         by_site[structure.origin(comparison.theirs).site, comparison in probe.structure.ratios].append(comparison)
     sampled = [_sampled(probe, comparisons) for comparisons in by_site.values()]
-    return [penalty for penalty in (*sampled, _exact(probe), _outside_gradient(probe)) if penalty]
+    frozen = _outside_gradient(probe)
+    if frozen:  # the old log-probs in it change the loss too, but that is not a second term
+        sampled = [penalty for penalty in sampled if penalty and not (penalty.is_old and penalty.coefficient is None)]
+    return [penalty for penalty in (*sampled, exact_kl.find(probe), frozen) if penalty]
 
 
 def _sampled(probe: Probe, comparisons: list[Comparison]) -> Penalty | None:
@@ -53,8 +41,11 @@ def _sampled(probe: Probe, comparisons: list[Comparison]) -> Penalty | None:
             return None
     far = probe.read({**rest, **probe.trailing(comparisons, _FAR)})
     trained = probe.unit != 0
-    scale = np.abs(probe.unit[trained]) if trained.any() else np.ones(probe.token_count)
-    trained = trained if trained.any() else ~trained
+    scale = np.abs(probe.unit[trained])
+    reached = np.abs(np.nan_to_num(probe.idle.weights - far.weights)) > NEGLIGIBLE * scale.max(initial=1e-3)
+    if not trained.any() or (reached.any() and not reached[trained].any()):  # it has scores of its own
+        trained = reached if reached.any() else ~trained
+        scale = np.full(trained.sum(), np.median(scale) if len(scale) else 1.0)
 
     def pull(weights: Array) -> Array:
         return np.asarray(np.nan_to_num(probe.idle.weights - weights)[trained] / scale)
@@ -74,6 +65,7 @@ def _sampled(probe: Probe, comparisons: list[Comparison]) -> Penalty | None:
         "an estimator of its own",
         "unknown",
         gap=float(np.nanmax(gaps)) if np.isfinite(gaps).any() else None,
+        reached=reached,
         is_old=reference in denominators or comparisons[0].with_itself,
     )
     if felt.any():
@@ -85,86 +77,11 @@ def _sampled(probe: Probe, comparisons: list[Comparison]) -> Penalty | None:
         penalty.estimator = next(
             (name for name, size in _ESTIMATORS.items() if abs(bend - size) < 0.01), penalty.estimator
         )
-    elif (constant := np.abs(probe.idle.weights[trained]) / scale).max() > NEGLIGIBLE and place_has_gradient(penalty):
+    elif (constant := np.abs(probe.idle.weights[trained]) / scale).max() > NEGLIGIBLE and penalty.place.requires_grad:
         penalty.estimator, penalty.effect, penalty.coefficient = "k1", "zero-mean", float(np.median(constant))
     else:
         penalty.effect = "detached"
     return penalty
-
-
-def place_has_gradient(penalty: Penalty) -> bool:
-    return penalty.place.requires_grad
-
-
-def _exact(probe: Probe) -> Penalty | None:
-    """A KL over the whole vocabulary: the policy's distribution meets another's, with no token picked."""
-    found = probe.structure
-    policy = structure.addresses(found.scores[0])
-    rewards = {advantage.value for advantage in found.advantages}
-    losses = [backward.loss for backward in probe.backwards]
-    values = ancestors(losses, lambda v: v.pick is not None or v in rewards or not v.floating)
-    tables = [value for value in ancestors(found.scores, lambda v: not v.wide and v.pick is None) if value.wide]
-    ours = structure.descendants(
-        found.values, [v for v in (*tables, *values) if v.wide and v.requires_grad and structure.addresses(v) == policy]
-    )
-    vocabularies = {score.pick.rows.vocabulary for score in found.scores if score.pick and score.pick.rows}
-    meetings = [
-        (value, *pair)
-        for value in values
-        if value.name in ("sub", "div", "mul", "kl_div", "xlogy") and (both := operands(value))
-        for pair in (both, both[::-1])
-        if pair[0] in ours and pair[0].wide and pair[1] not in ours and pair[1].wide
-        if pair[0].shape == pair[1].shape and pair[0].shape[-1:] and pair[0].shape[-1] in vocabularies
-    ]
-    if not meetings:
-        return None
-    place, _, theirs = meetings[0]
-    penalty = Penalty(place, distributions.chain(theirs)[-1], "exact", "unknown")
-    try:
-        _probe_exact(probe, penalty, [(mine, other) for _, mine, other in meetings])
-    except UnknownError:
-        return penalty
-    return None if penalty.coefficient == 0 and penalty.effect == "unknown" else penalty
-
-
-def _same_layout(value: Value) -> list[Value]:
-    chain = distributions.chain(value)
-    return chain[: next((i for i, step in enumerate(chain) if step.shape != value.shape), len(chain))]
-
-
-def _logp(value: Value) -> torch.Tensor:
-    return distributions.log_normalise(torch.from_numpy(as_array(value.data)), value.exponentiated)[0].double()
-
-
-def _probe_exact(probe: Probe, penalty: Penalty, pairs: list[tuple[Value, Value]]) -> None:
-    rest = {**probe.level, **probe.advantages(0.0)}
-    generator = np.random.default_rng(0)
-    roots = {mine: _same_layout(mine)[-1] for mine, _ in pairs}
-    logits = {root: torch.from_numpy(as_array(root.data)).requires_grad_() for root in roots.values()}
-    noise = {root: torch.from_numpy(generator.normal(size=root.shape)) * 0.01 for root in logits}
-
-    def push(size: float) -> tuple[float, float]:
-        """How hard the loss moves the logits along the noise, when the reference lies that way."""
-        overrides = {**rest, **logits}
-        for mine, theirs in pairs:
-            moved = (_logp(mine) + size * noise[roots[mine]]).log_softmax(-1)
-            for step in _same_layout(theirs):
-                overrides[step] = moved.exp() if step.exponentiated else moved
-        loss = probe.total(probe.replay.run(overrides))
-        return -sum(float((gradient(loss, logits[root]) * noise[root].numpy()).sum()) for root in logits), loss.item()
-
-    (towards, loss_far), (level, loss_level) = push(1.0), push(0.0)
-    mine, theirs = pairs[0]
-    chance, wobble = _logp(mine).exp(), noise[roots[mine]]
-    variance = float(((chance * wobble**2).sum(-1) - (chance * wobble).sum(-1) ** 2).mean())
-    penalty.coefficient = abs(towards - level) / variance / (float(np.abs(probe.unit).sum()) or 1.0)
-    penalty.gap = float((_logp(mine) - _logp(theirs))[chance > 1e-4].abs().nan_to_num(posinf=0.0).max())
-    if penalty.coefficient > NEGLIGIBLE:
-        penalty.effect = "pulls" if towards > level else "pushes"
-    else:
-        penalty.coefficient = 0.0
-        if abs(loss_far - loss_level) > NEGLIGIBLE * variance:
-            penalty.effect, penalty.coefficient = "detached", None
 
 
 def _outside_gradient(probe: Probe) -> Penalty | None:

@@ -166,6 +166,7 @@ class Probe:
         return np.asarray(gradient(gaps, shift) / np.abs(gradient(reach, shift)))
 
 
-def gradient(output: Tensor, wrt: Tensor) -> Array:
-    found = torch.autograd.grad(output, wrt, allow_unused=True, retain_graph=True)[0] if output.requires_grad else None
-    return np.zeros(wrt.shape) if found is None else found.numpy()
+def gradient(output: Tensor, *wrt: Tensor) -> Array:
+    """Flat, and 0 where `output` does not depend on an input."""
+    found = torch.autograd.grad(output, wrt, allow_unused=True, retain_graph=True) if output.requires_grad else [None] * len(wrt)
+    return np.concatenate([np.zeros(x.numel()) if slope is None else slope.numpy().ravel() for x, slope in zip(wrt, found, strict=True)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ def neutral_torch() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
+        nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"),
         np.errstate(all="ignore"),
         warnings.catch_warnings(action="ignore"),
     ):
@@ -147,13 +147,11 @@ class Replay:
             return args[0]  # replays stay on the CPU; `_select` restores the dtype
         if force_grad and op.name in ("detach", "data", "item", "numpy"):
             return args[0]
-        torch.set_grad_enabled(op.grad_enabled or force_grad)
         try:
-            result = op.func(*args, **kwargs)
+            with nullcontext() if op.grad_enabled or force_grad else torch.no_grad():
+                result = op.func(*args, **kwargs)
         except Exception as error:
             raise FailedError(op, error) from error
-        finally:
-            torch.set_grad_enabled(True)
         if self._precise and op.name in kinds.CASTS and isinstance(result, Tensor) and result.is_floating_point():
             return args[0]
         return args[0] if op.in_place else result

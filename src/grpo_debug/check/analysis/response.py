@@ -13,6 +13,7 @@ from grpo_debug.check.capture.tape import Array, Value
 SIGNS = (1, -1)
 _STEP = 1e-5
 _GRID = (0.05, 0.35, 0.8, 1.4)  # log-ratios; a cut beyond the last is an overflow guard, not a trust region
+_LARGE_ADVANTAGE = 2.5  # shows a clamp on the product of ratio and advantage
 _HALVINGS = 9
 _DEAD = 1e-7
 
@@ -50,7 +51,7 @@ def measure(probe: Probe, guards: list[Value]) -> Response:
     if not live:
         raise UnknownError("the gradient does not vary smoothly with the ratio")
     medians = [float(np.median(found)) for found in live.values()]
-    at_one = above if start == 0 else curve.weights(dict.fromkeys(SIGNS, 0.0))
+    at_one = curve.weights(dict.fromkeys(SIGNS, 0.0), size=_LARGE_ADVANTAGE)
     response = Response(
         alive_at_one={sign: _alive(at_one[sign]) for sign in SIGNS},
         slope=max(medians),
@@ -85,12 +86,12 @@ class _Curve:
                     slope = np.nan_to_num(slopes[sign], nan=1.0, posinf=1.0, neginf=1.0)
                     self._steepness[tokens] = np.where(np.abs(slope) > 0.5, slope, 1.0)
 
-    def weights(self, log_ratios: dict[int, float]) -> dict[int, Array]:
+    def weights(self, log_ratios: dict[int, float], size: float = 1.0) -> dict[int, Array]:
         found = {}
         for pattern in self.patterns:
             tokens = {sign: self._tokens(pattern, sign) for sign in SIGNS}
             shift = sum(np.where(tokens[sign], log_ratios[sign], 0.0) for sign in SIGNS) / self._steepness
-            weights = self._probe.surrogate(pattern, shift) / self._probe.unit
+            weights = self._probe.surrogate(size * pattern, shift) / self._probe.unit
             found.update({sign: sign * weights[tokens[sign]] for sign in SIGNS if tokens[sign].any()})
         return found
 

@@ -9,15 +9,16 @@ import numpy as np
 
 from grpo_debug.check.analysis import matching, penalties, response, structure
 from grpo_debug.check.analysis.failures import Failure
-from grpo_debug.check.analysis.matching import Matches
-from grpo_debug.check.analysis.penalties import Penalty
+from grpo_debug.check.analysis.matching import Matches, Scored
+from grpo_debug.check.analysis.penalty import Penalty
 from grpo_debug.check.analysis.probe import NEGLIGIBLE, Probe
-from grpo_debug.check.analysis.replay import UnknownError, as_array
+from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.response import Response
 from grpo_debug.check.analysis.sequences import Sequences
 from grpo_debug.check.analysis.structure import Structure
 from grpo_debug.check.capture.tape import Array, Backward, Draw, Period, Source, Step, Value, same_weights
 
+_PERIODS_RECALLED = 20  # whose draws a replay buffer may still hold
 MOST_UPDATES = 32  # analysed in each rollout
 FLOAT32_TOLERANCE = 1e-3  # between log-probs from two passes, with a cache and without
 
@@ -84,7 +85,8 @@ class Update:
     @cached_property
     def matches(self) -> Matches:
         old = self.logp - self.log_ratio
-        return matching.match(self.structure.scores, self.trained, old, self.sequences, self.tolerance)
+        scored = Scored(self.structure.scores, self.token, self.logp, old, self.trained, self.probe.slots)
+        return matching.match(scored, self.sequences, self.tolerance)
 
     @cached_property
     def drawn(self) -> Array:
@@ -205,47 +207,38 @@ class Run:
         return next((u for u in self.updates if all(merit(u))), None) or max(self.updates, key=merit)
 
     def add(self, period: Period) -> None:
-        earlier = [call for past in self.periods[-_PERIODS_RECALLED:] for call in past.draws]
-        self.periods.append(period)
+        earlier = [call for past in self.periods for call in past.draws]
+        self.periods = [*self.periods[-_PERIODS_RECALLED:], period]
         self.steps += period.steps
         batches = _batches(period)
-        own = Sequences(period.draws) if batches else None
-        updates = []
+        sampling = {address for call in period.draws[:1] + period.draws[-1:] for address in structure.addresses(call.weights)}
+        losses = []
         for backwards, steps in batches[:MOST_UPDATES]:
-            assert own is not None
-            try:
-                update = self._read(period, backwards, steps, own, earlier)
-            except UnknownError as error:
-                self.unreadable = str(error)
-            else:
-                updates += [update] if update else []
+            stepped = {address for step in steps for address in step.with_gradient}
+            if found := structure.read([backward.loss for backward in backwards], stepped, sampling):
+                losses.append((backwards, found, steps))
+        if not losses:
+            return
+
+        def matched_with(calls: list[Draw]) -> list[Update]:
+            sequences = Sequences(calls)
+            return [Update(period, *loss, self.steps, sequences) for loss in losses]
+
+        updates = matched_with(period.draws)
+        if earlier and _share_drawn(updates) < 0.98:  # a replay buffer, or an evaluation between epochs
+            recalled = matched_with(earlier + period.draws)
+            updates = recalled if _share_drawn(recalled) > _share_drawn(updates) + 0.05 else updates
+        # Weighted supervised training looks the same, except that its tokens were never drawn.
+        updates = [update for update in updates if not update.structure.guessed or _share_drawn([update]) > 0.3]
         if updates:
             self.rollouts.append(Rollout(period, updates, len(updates) + max(len(batches) - MOST_UPDATES, 0)))
-        del self.periods[:-_PERIODS_RECALLED]
-
-    def _read(
-        self, period: Period, backwards: list[Backward], steps: list[Step], own: Sequences, earlier: list[Draw]
-    ) -> Update | None:
-        stepped = {address for step in steps for address in step.with_gradient}
-        sampling = {
-            address for call in period.draws[:1] + period.draws[-1:] if call.source for address in call.source.weights
-        }
-        found = structure.read([backward.loss for backward in backwards], stepped, sampling)
-        if found is None:
-            return None
-        update = Update(period, backwards, found, steps, self.steps, own)
-        if earlier and _share_drawn(update) < 0.5:  # a replay buffer, or an evaluation between epochs
-            recalled = Update(period, backwards, found, steps, self.steps, Sequences(earlier + period.draws))
-            update = max(update, recalled, key=_share_drawn)
-        # Weighted supervised training looks the same, except that its tokens were never drawn.
-        return None if found.guessed and _share_drawn(update) < 0.3 else update
 
 
-_PERIODS_RECALLED = 3
-
-
-def _share_drawn(update: Update) -> float:
-    return float(update.matches.sure[update.drawn].sum() / max(update.trained.sum(), 1))
+def _share_drawn(updates: list[Update]) -> float:
+    """Over the first and the last update, which is enough to tell and spares measuring the rest yet."""
+    ends = {updates[0], updates[-1]}
+    sure = sum(int(update.matches.sure[update.drawn].sum()) for update in ends)
+    return sure / max(sum(int(update.trained.sum()) for update in ends), 1)
 
 
 def _batches(period: Period) -> list[tuple[list[Backward], list[Step]]]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import cached_property
 
 import numpy as np
 
 from grpo_debug.check.analysis.replay import as_array
-from grpo_debug.check.capture.tape import Array, Draw
+from grpo_debug.check.capture.draws import RANKED
+from grpo_debug.check.capture.tape import Array, Draw, Source
 
 _SAME_DISTRIBUTION = 2e-5
 
@@ -24,6 +26,7 @@ class Sequences:
         self.logp = np.concatenate([as_array(call.logp) for call in calls])
         self.row = np.concatenate([call.row.cpu().numpy() for call in calls])
         self._inputs = [_input_rows(call) for call in calls]
+        self._prompt_ids: dict[bool, dict[int, bytes]] = {}
         links = [self._continuation(index) for index in range(1, len(calls))]
         linked = sum(link is not None for link in links)
         narrow = all(rows is None or rows.shape[1] == 1 for rows in self._inputs)  # a state's id may equal an action
@@ -90,8 +93,23 @@ class Sequences:
             labels.append(label)
         return labels
 
+    def prompt_ids(self, unpadded: bool) -> dict[int, bytes]:
+        """Each sequence's prompt, by its first draw."""
+        if unpadded not in self._prompt_ids:
+            starts = np.flatnonzero(self.previous < 0).tolist()
+            prompts = {start: ids for start in starts if (ids := self.context(start)) is not None}
+            if unpadded:  # the token that begins a prompt twice over is padding, or else the commonest first one
+                firsts = Counter(ids[0] for ids in prompts.values() if len(ids) > 1 and ids[0] == ids[1])
+                firsts = firsts or Counter(ids[0] for ids in prompts.values())
+                pad = max(firsts, key=lambda token: firsts[token], default=None)
+                prompts = {start: ids[np.argmax(ids != pad) :] for start, ids in prompts.items()}
+            self._prompt_ids[unpadded] = {start: ids.tobytes() for start, ids in prompts.items()}
+        return self._prompt_ids[unpadded]
+
     def knows_prompt(self, draw: int) -> bool:
         call = self.calls[self.call[draw]]
+        if call.method == RANKED and len(self.calls) > 1:  # beams trade places
+            return False
         steady = call.rows is not None and call.source is not None and call.source.dropout is None
         return steady or self.context(draw) is not None
 
@@ -122,12 +140,16 @@ def input_rows(inputs: Array, count: int) -> Array | None:
     return inputs.T if inputs.ndim == 2 and inputs.shape[1] == count and inputs.dtype.kind != "f" else None
 
 
-def _input_rows(call: Draw) -> Array | None:
-    inputs = call.source.inputs if call.source else None
+def inputs_of(source: Source | None) -> Array | None:
+    inputs = source.inputs if source else None
     if inputs is None or inputs.numel() == 0:
         return None
-    array = as_array(inputs) if inputs.is_floating_point() else inputs.cpu().numpy().astype(np.int64)
-    return input_rows(array, int(call.row[-1]) + 1)
+    return as_array(inputs) if inputs.is_floating_point() else inputs.cpu().numpy().astype(np.int64)
+
+
+def _input_rows(call: Draw) -> Array | None:
+    inputs = inputs_of(call.source)
+    return None if inputs is None else input_rows(inputs, int(call.row[-1]) + 1)
 
 
 def _extends(fed: Array, before: Array, drawn: Array) -> bool:

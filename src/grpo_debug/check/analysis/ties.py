@@ -33,7 +33,7 @@ class Tie:
 def probe(update: Update) -> Tie:
     found = update.structure.advantages
     outcomes = [_probe_stage(update, found)]
-    while found := [advantage.earlier for advantage in found if advantage.earlier]:
+    while found := [earlier for advantage in found for earlier in advantage.earlier]:
         outcomes.append(_probe_stage(update, found))
     return next((tie for tie in outcomes if tie.outcome == "broken"), outcomes[0])
 
@@ -67,6 +67,7 @@ def _probe_stage(update: Update, advantages: list[Advantage]) -> Tie:
             result = "" if np.isfinite(entered).all() else "NaN" if np.isnan(entered).any() else "inf"
             if first.divisor is not None and reward == 0:
                 epsilon = float(np.abs(as_array(trial[first.divisor])).min())
+                epsilon = 1 / epsilon if first.value.name == "mul" and epsilon else epsilon
             if first.centring is not None and reward == 1:
                 centred = bool(np.abs(np.nan_to_num(as_array(trial[first.centring.result]))).max() < 0.02)
         if result:

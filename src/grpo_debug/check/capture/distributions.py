@@ -11,7 +11,7 @@ from grpo_debug.check.capture.tape import Rows, Value
 ENTRIES_KEPT = 64
 # Below this a token is masked out, whether by -inf, by -1e9 or by a floor under a logarithm.
 IMPOSSIBLE_LOGP = -60.0
-_SUM_TOLERANCE = 0.02  # wide enough for bfloat16, and for a small constant under a logarithm
+_FLOOR_UNDER_LOG = 2e-6  # what `log(p + 1e-6)` may add for each entry
 _LONGEST_CHAIN = 40
 
 
@@ -26,19 +26,24 @@ def mostly(condition: Tensor) -> bool:
     return condition.numel() > 0 and bool(condition.float().mean() > 0.5)
 
 
+def _rounding(tensor: Tensor) -> float:
+    """How far a sum of probabilities may be from 1. Tight, or a few raw logits would pass now and then."""
+    return 0.05 if tensor.element_size() < 4 else 1e-5
+
+
 def are_probabilities(tensor: Tensor, dim: int = -1) -> bool:
     if tensor.ndim == 0 or tensor.shape[dim] < 2 or not tensor.is_floating_point() or tensor.numel() == 0:
         return False
     if bool(tensor.select(dim, 0).min() < 0):  # the cheap way out for ordinary logits
         return False
-    return mostly(((tensor.sum(dim).float() - 1).abs() < _SUM_TOLERANCE) & (tensor.amin(dim) >= 0))
+    return mostly(((tensor.sum(dim).float() - 1).abs() < _rounding(tensor)) & (tensor.amin(dim) >= 0))
 
 
 def log_normalise(rows: Tensor, exponentiated: bool) -> tuple[Tensor, bool]:
     """Log-probabilities along the last axis, and whether `rows` was normalised already."""
     logits = rows.float().clamp(min=0).log() if exponentiated else rows.float()
     total = logits.logsumexp(-1, keepdim=True)
-    return logits - total, mostly(total.abs() < _SUM_TOLERANCE)
+    return logits - total, mostly(total.abs() < _rounding(rows) + _FLOOR_UNDER_LOG * rows.shape[-1])
 
 
 def tensor_of(value: Value) -> Tensor | None:

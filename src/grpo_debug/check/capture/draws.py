@@ -11,13 +11,13 @@ from grpo_debug.check.capture import distributions, kinds, sites
 from grpo_debug.check.capture.picks import argument
 from grpo_debug.check.capture.tape import Draw, Op, Value, ancestors
 
-GREEDY = "argmax"
+GREEDY, RANKED = DETERMINISTIC = ("argmax", "top-k selection")
 _LARGEST_HELD = 1 << 14
 _THRESHOLDS = ("lt", "le", "gt", "ge", "searchsorted", "bucketize")
 _FINISHERS = ("argmax", "argmin", "max", "min", "sum", "count_nonzero", "searchsorted", "bucketize")
 
 
-def describe(method: str, weights: Tensor, origin: Value, drawn: Tensor) -> Draw:
+def describe(method: str, weights: Tensor, origin: Value, drawn: Tensor, release: bool = True) -> Draw:
     """`weights` is [..., vocabulary], not necessarily normalised; `drawn` has one or more indices for each row."""
     flat = weights.detach().reshape(-1, weights.shape[-1]).float()
     logp = (flat / flat.sum(-1, keepdim=True)).log()
@@ -38,9 +38,19 @@ def describe(method: str, weights: Tensor, origin: Value, drawn: Tensor) -> Draw
         plain_logp=None if logits is None else logits.log_softmax(-1).gather(-1, chosen).flatten(),
     )
     _undo_sorting(draw, chain, chosen)
-    for value in chain:  # a long generation would otherwise keep every step's logits
+    for value in chain if release else ():  # a long generation would otherwise keep every step's logits
         if value.size > _LARGEST_HELD and not value.requires_grad:
             value.data = None
+    return draw
+
+
+def ranking(table: Tensor, origin: Value, indices: Tensor) -> Draw:
+    """A beam search ranks the tokens of all its beams in one row."""
+    weights = table.detach().float()
+    draw = describe(RANKED, weights if origin.exponentiated else weights.softmax(-1), origin, indices, release=False)
+    vocabulary = distributions.chain(origin)[-1].shape[-1]
+    if draw.rows is not None and draw.rows.vocabulary % vocabulary == 0:
+        draw.tokens, draw.rows.vocabulary = draw.tokens % vocabulary, vocabulary
     return draw
 
 
@@ -84,13 +94,13 @@ def _undo_sorting(draw: Draw, chain: list[Value], chosen: Tensor) -> None:
 def follow_race(op: Op, args: tuple[Any, ...], result: Value) -> None:
     """Mark a tensor in which a distribution has just met random numbers: Gumbel-max, or an inverse CDF."""
     result.race = next((parent.race for parent in op.inputs if parent.race), None)
-    if result.race or not result.noisy:
+    if result.race:
         return
     if op.name == "gumbel_softmax" and op.inputs[0].wide:
         result.race = (args[0].detach().float().softmax(-1), op.inputs[0])
         return
-    policies = [parent for parent in op.inputs if parent.wide and parent.shape and not parent.race]
-    noises = [parent for parent in op.inputs if parent.noisy and parent not in policies[:1]]
+    policies = [parent for parent in op.inputs if parent.wide and parent.shape and not parent.noisy]
+    noises = [parent for parent in op.inputs if parent.noisy and parent.floating]
     tensor = distributions.tensor_of(policies[0]) if policies and noises else None
     if tensor is None:
         return

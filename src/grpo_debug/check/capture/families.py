@@ -1,4 +1,4 @@
-"""Draws and scores of policies that are not categorical: Gaussian, Beta and Bernoulli actions."""
+"""Hooks on `torch.distributions`, mainly for policies that are not categorical: Gaussian, Beta and Bernoulli."""
 
 from __future__ import annotations
 
@@ -29,6 +29,26 @@ def _parameters(recorder: Recorder, distribution: td.Distribution) -> Value | No
     tensors = [item for item in vars(distribution).values() if isinstance(item, Tensor)]
     tensors += [inner.concentration for inner in vars(distribution).values() if isinstance(inner, td.Dirichlet)]
     return next((value for value in map(recorder.tracker.of_tensor, tensors) if value.wide), None)
+
+
+def skip_validation(recorder: Recorder, validate: Callable[..., None]) -> Callable[..., None]:
+    """A distribution's checks of its arguments are most of its operations, and matter only when they fail."""
+
+    @functools.wraps(validate)
+    def watched(self: td.Distribution, *args: Any, **kwargs: Any) -> None:
+        if not recorder.listening():
+            return validate(self, *args, **kwargs)
+        try:
+            with recorder.pause():
+                return validate(self, *args, **kwargs)
+        except ValueError as error:
+            with recorder.quietly():
+                given = tuple(item for item in vars(self).values() if isinstance(item, Tensor))
+                name = "multinomial" if isinstance(self, td.Categorical) and "probs" in vars(self) else "distribution"
+                recorder.failed = (error, recorder.tracker.begin(name, validate, given, {}))
+            raise
+
+    return watched
 
 
 def watch_sampling(recorder: Recorder, sample: Callable[..., Tensor]) -> Callable[..., Tensor]:

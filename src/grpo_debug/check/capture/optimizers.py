@@ -16,7 +16,7 @@ from grpo_debug.check.capture import sites
 from grpo_debug.check.capture.picks import argument
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Backward, GradientClip, Step, Value
-from grpo_debug.check.capture.tracker import leaves
+from grpo_debug.check.capture.tracker import is_plain, leaves
 from grpo_debug.check.capture.weights import digest, sample
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class OptimizerWatch:
     def writes_weights(self, target: Any) -> bool:
         return any(
             isinstance(tensor, Tensor)
-            and tensor.layout == torch.strided
+            and is_plain(tensor)
             and (isinstance(tensor, torch.nn.Parameter) or self._book.at(tensor.data_ptr()) is not None)
             for tensor in leaves(target)
         )

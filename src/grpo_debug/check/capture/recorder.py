@@ -14,10 +14,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from grpo_debug.check.capture import families, python_ops, sites
+from grpo_debug.check.capture import draws, families, python_ops, sites
 from grpo_debug.check.capture.networks import NetworkPass
 from grpo_debug.check.capture.optimizers import OptimizerWatch
-from grpo_debug.check.capture.tape import Backward, Draw, Op, Period, Step, Value, tick
+from grpo_debug.check.capture.tape import Backward, Draw, Op, Period, Step, Value
 from grpo_debug.check.capture.torch_ops import TorchTap
 from grpo_debug.check.capture.tracker import Tracker
 from grpo_debug.check.capture.weights import WeightBook
@@ -64,6 +64,7 @@ class Recorder:
         self.failed: tuple[Exception, Op | None] | None = None
         self.faults: dict[str, Exception] = {}
         self._on_period = on_period
+        self._draws_at_random = False
         self._thread = threading.get_ident()
         self._pause, self._quiet = _Pause(self), _Quiet(self)
         self._undo = ExitStack()
@@ -79,6 +80,9 @@ class Recorder:
 
     def note_draw(self, draw: Draw, result: Value | None) -> None:
         period = self.period
+        if not self._draws_at_random and draw.method not in draws.DETERMINISTIC:
+            self._draws_at_random = True
+            period.draws = [earlier for earlier in period.draws if earlier.method != draws.RANKED]
         if period.backwards and (
             period.steps or period.cleared or not period.backwards[-1].ran or len(period.backwards) >= MOST_BACKWARDS
         ):
@@ -88,9 +92,14 @@ class Recorder:
         if draw.rows is not None:
             self.vocabularies.add(draw.rows.vocabulary)
         if result is not None:
-            result.draw, result.last_draw, result.noisy, result.time = draw, draw.time, False, tick()
+            result.draw, result.last_draw, result.noisy = draw, draw.time, False
         if self.network is not None:
             self.network.note_draw(draw.time)
+
+    def note_ranking(self, table: torch.Tensor, origin: Value, indices: torch.Tensor, result: Value) -> None:
+        """The best few tokens are the samples in a beam search, and only a filter in a script that really draws."""
+        if not self._draws_at_random and table.ndim <= 2:
+            self.note_draw(draws.ranking(table, origin, indices), result)
 
     def note_backwards(self, events: list[Backward]) -> None:
         if self.period.draws:  # before any draw, training is supervised
@@ -121,6 +130,8 @@ class Recorder:
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in ("clip_grad_norm_", "clip_grad_value_"):
                 self._wrap(owner, name, watch.watch_clipping)
+        for name in ("__init__", "_validate_sample"):
+            self._wrap(torch.distributions.Distribution, name, functools.partial(families.skip_validation, self))
         for family in families.FAMILIES:
             for name in ("sample", "rsample") if family.has_rsample else ("sample",):
                 self._wrap(family, name, functools.partial(families.watch_sampling, self))

@@ -211,7 +211,10 @@ class TorchTap(TorchFunctionMode):
                 self._note_pick(op, args, kwargs, value)
         if op.name in ("sort", "topk") and len(values) == 2:
             values[0].order = values[1]
-        if value.noisy or op.name in ("multinomial", "argmax", "max"):
+            if op.name == "topk" and self._recorder.network is None and values[0].wide:
+                self._recorder.note_ranking(args[0], op.inputs[0], result[1], value)
+                return
+        if op.name in ("argmax", "max") or value.noisy or any(p.race or p.noisy for p in op.inputs):
             draws.follow_race(op, args, value)
             last = result[-1] if isinstance(result, tuple) else result
             draw = draws.recognise(op, args, kwargs, last, value) if isinstance(last, Tensor) else None

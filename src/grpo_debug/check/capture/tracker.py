@@ -20,6 +20,7 @@ from grpo_debug.check.capture.weights import WeightBook
 LARGEST_KEPT = 1 << 22
 LARGEST_WIDE_KEPT = 1 << 18  # logits and activations
 LONGEST_LIST = 1 << 16
+_TAKE_WHOLE_NUMBERS = kinds.AVERAGES | kinds.SPREADS | {"set", "max", "min"}
 FLOATS = (float, np.floating)
 SEQUENCES = (list, tuple, deque)
 
@@ -35,6 +36,10 @@ def leaves(result: Any) -> Iterator[Any]:
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
 
 
 def _is_numeric(array: Any) -> bool:
@@ -85,7 +90,7 @@ class Tracker:
 
     def snapshot(self, item: Any, wide: bool = False) -> Value:
         if isinstance(item, Tensor):
-            if item.is_nested or item.layout != torch.strided:
+            if not is_plain(item):
                 return Value(None, (), item.is_floating_point())
             value = Value(None, tuple(item.shape), item.is_floating_point(), requires_grad=item.requires_grad)
             self._keep(item, value, wide)
@@ -109,7 +114,8 @@ class Tracker:
             if entry[2] == _version(tensor) and (value.requires_grad or tensor.grad_fn is None):
                 if value.data is None and value.live is None and value.shape:
                     self._keep(tensor, value, True)  # it was released after a draw, and is in use again
-                if value.requires_grad == tensor.requires_grad or value.picked:
+                # A leaf that wants a gradient is a parameter, however it was made.
+                if value.picked or not (tensor.requires_grad and tensor.grad_fn is None):
                     return value
         if parameter := self._as_parameter(tensor):
             return parameter
@@ -117,7 +123,7 @@ class Tracker:
         return self.bind(tensor, value)
 
     def _as_parameter(self, tensor: Tensor) -> Value | None:
-        if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_floating_point():
+        if not is_plain(tensor) or not tensor.is_floating_point():
             return None
         if isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
             self._book.register(tensor)
@@ -182,7 +188,7 @@ class Tracker:
     ) -> Op:
         """Note an operation's inputs. Call it before the operation when that writes into one."""
         inputs: list[Value] = []
-        whole = name in kinds.AVERAGES | kinds.SPREADS | {"set", "max", "min"}
+        whole = name in _TAKE_WHOLE_NUMBERS
         lifted = tuple([self.lift(arg, inputs, whole) for arg in args])
         keywords = {key: self.lift(arg, inputs) for key, arg in kwargs.items()}
         if name in kinds.LIKES and inputs and lifted and inputs[0] is lifted[0]:
@@ -201,26 +207,31 @@ class Tracker:
 
     def output(self, op: Op, item: Any, index: int = 0) -> Value:
         """The value of one result of `op`, with what it inherits from the inputs."""
-        source: Source | None = None
-        picked = exponentiated = False
-        noisy, last_draw = op.name in kinds.RANDOM, 0
+        wide: Source | None = None
+        picked: Value | None = None
+        exponentiated = keeps_width = False
+        noisy, last_draw, shape = op.name in kinds.RANDOM, 0, getattr(item, "shape", ())
         for parent in op.inputs:
-            noisy |= parent.noisy
             last_draw = max(last_draw, parent.last_draw)
-            if parent.source is not None and parent.floating:
-                if parent.picked and not picked:
-                    source, picked = parent.source, True
-                elif not picked:
-                    source = merge(source, parent.source)
-                exponentiated |= parent.exponentiated
-        if op.name in kinds.SOFTMAXES:
-            picked = False
+            if not parent.floating:
+                continue
+            noisy |= parent.noisy
+            exponentiated |= parent.exponentiated
+            if parent.picked:
+                picked = picked or parent
+            elif parent.source is not None:
+                wide, keeps_width = merge(wide, parent.source), keeps_width or parent.shape == shape
+        # Writing a few picked entries back into the logits, as a penalty does, leaves logits.
+        stays_picked = picked and op.name not in kinds.SOFTMAXES and not (keeps_width and picked.shape != shape)
         if op.name in ("softmax", "exp", "log", "log_softmax", "logsumexp"):
             exponentiated = op.name in ("softmax", "exp")
-        value = self.snapshot(item, wide=source is not None and not picked)
+        elif op.name == "sub" and op.inputs and op.inputs[-1].name == "logsumexp":
+            exponentiated = False
+        source = picked.source if picked and (stays_picked or wide is None) else wide
+        value = self.snapshot(item, wide=source is not None and not stays_picked)
         value.op, value.index, value.noisy, value.last_draw = op, index, noisy, last_draw
         if value.floating:
-            value.source, value.picked, value.exponentiated = source, picked, exponentiated
+            value.source, value.picked, value.exponentiated = source, bool(stays_picked), exponentiated
         return value
 
     def finish(self, op: Op, result: Any) -> list[Value]:

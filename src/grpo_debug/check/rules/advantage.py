@@ -75,7 +75,8 @@ def missing_epsilon(run: Run) -> Fault | None:
 
 def _baselines(run: Run) -> list[list[Sample]]:
     found = [members for rollout in run.rollouts for members in groups.of(rollout).baselines]
-    require(found, "the advantages could not be traced to single samples")
+    slots = run.typical.probe.slots
+    require(found and (slots == -2).sum() <= 0.1 * (slots >= 0).sum(), "the advantages could not be traced to single samples")
     return found
 
 
@@ -113,9 +114,8 @@ def tied_group_noise(run: Run) -> Fault | None:
     masked_by=("advantage-misaligned",),
 )
 def wrong_grouping(run: Run) -> Fault | None:
-    require(
-        any(groups.of(rollout).by_pool for rollout in run.rollouts) or _centred_by_prompt(run), "no baseline was seen"
-    )
+    _baselines(run)
+    require(any(groups.of(rollout).by_pool for rollout in run.rollouts) or _centred_by_prompt(run), "no baseline was seen")
     require(
         any(groups.of(rollout).by_prompt for rollout in run.rollouts), "the samples' prompts could not be told apart"
     )
@@ -212,9 +212,9 @@ def _centred_by_prompt(run: Run) -> bool:
 def no_baseline(run: Run) -> Fault | None:
     update = run.typical
     advantage = update.structure.advantages[0]
+    baselines = [members for members in _baselines(run) if len(members) > 1]
     if advantage.centring and ties.probe(update).centred is not False:
         return None
-    baselines = [members for members in _baselines(run) if len(members) > 1]
     require(not alignment.has_critic(run, advantage), "the baseline comes from a trained critic")
     require(any(rollout.has_signal for rollout in run.rollouts), "every advantage was 0")
     if not advantage.centring:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from grpo_debug.check.analysis import structure
-from grpo_debug.check.analysis.penalties import Penalty
+from grpo_debug.check.analysis.penalty import Penalty
 from grpo_debug.check.analysis.run import Run, Update
 from grpo_debug.check.capture.tape import same_weights
 from grpo_debug.check.rules import passes, places

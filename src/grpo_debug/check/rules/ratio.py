@@ -8,7 +8,7 @@ from grpo_debug.check.analysis import averaging, groups, structure
 from grpo_debug.check.analysis.response import Response
 from grpo_debug.check.analysis.run import Run, Update
 from grpo_debug.check.analysis.structure import Comparison
-from grpo_debug.check.capture.tape import same_weights
+from grpo_debug.check.capture.tape import Value, same_weights
 from grpo_debug.check.rules import passes, places
 from grpo_debug.check.rules.base import Family, Fault, Place, first, plural, require
 
@@ -34,6 +34,12 @@ def _off_policy(run: Run) -> list[Update]:
     several = any(len(rollout.updates) > 1 for rollout in run.rollouts)
     require(late or not several or any(step.moved for step in run.steps), "the weights never moved")
     return late
+
+
+def _drew_none(update: Update, old: Value) -> bool:
+    """The weights behind `old` are not those of any draw in the update, which a replay buffer may mix."""
+    sources = {id(call.source.weights): call.source for call in update.calls if call.source}
+    return bool(sources) and all(same_weights(old.source, source) is False for source in sources.values())
 
 
 def _drift(update: Update) -> float:
@@ -100,11 +106,7 @@ def old_logprob_recomputed(run: Run) -> Fault | None:
             )
         ratio = update.structure.ratios[0]
         old = structure.origin(ratio.theirs)
-        followed = (
-            old.source is not None
-            and old.source.time > step.time
-            and same_weights(old.source, update.calls[0].source) is False
-        )
+        followed = old.source is not None and old.source.time > step.time and _drew_none(update, old)
         follows_policy = followed and (
             same_weights(old.source, update.score.source) or not update.policy.isdisjoint(structure.addresses(old))
         )
@@ -174,7 +176,7 @@ def wrong_old_policy(run: Run) -> Fault | None:
     for update in updates:
         ratio = update.structure.ratios[0]
         old = structure.origin(ratio.theirs)
-        foreign = same_weights(old.source, update.calls[0].source) is False
+        foreign = _drew_none(update, old)
         old_logp = update.logp[update.drawn] - update.log_ratio[update.drawn]
         gap = float(np.nanmax(np.abs(old_logp - update.sequences.logp[update.matches.draw[update.drawn]])))
         if update in unexplained or (foreign and gap > update.tolerance):
@@ -410,7 +412,7 @@ def _are_groups(update: Update, found: averaging.Averaging, baselines: list[list
     return pools >= set(found.slots)
 
 
-def _last_average(update: Update) -> structure.Value | None:
+def _last_average(update: Update) -> Value | None:
     found = [value for value in places.in_loss(update, ("mean", "sum")) if value.time <= update.backwards[0].loss.time]
     return found[-1] if found else None
 

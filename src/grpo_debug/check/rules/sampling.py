@@ -9,7 +9,7 @@ from grpo_debug.check.analysis import agreement, groups, structure
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.run import Run
 from grpo_debug.check.capture import distributions
-from grpo_debug.check.capture.draws import GREEDY
+from grpo_debug.check.capture.draws import DETERMINISTIC
 from grpo_debug.check.capture.tape import Draw
 from grpo_debug.check.rules import passes, places
 from grpo_debug.check.rules.base import Family, Fault, first, require, require_rollout
@@ -55,7 +55,9 @@ def sampled_from_logits(run: Run) -> Fault | None:
     _categorical_calls(run)
     for update in run.leading:
         call = first(
-            c for c in update.calls if c.rows is not None and c.method != GREEDY and not c.weights.exponentiated
+            c
+            for c in update.calls
+            if c.rows is not None and c.method not in DETERMINISTIC and not c.weights.exponentiated
         )
         match = agreement.of(update) if call else None
         if call is None or (match and not match.differing and _is_own_distribution(call)):
@@ -95,7 +97,9 @@ def double_softmax(run: Run) -> Fault | None:
     for update in run.leading:
         others = [structure.origin(comparison.theirs) for comparison in update.structure.comparisons[:4]]
         picks = [value.pick for value in (update.score, *others) if value.pick]
-        second = first(item.second_softmax for item in (*update.calls, *picks) if item.second_softmax)
+        sampled_twice = sum(call.second_softmax is not None for call in update.calls) > len(update.calls) / 2
+        items = [*(update.calls if sampled_twice else ()), *picks]
+        second = first(item.second_softmax for item in items if item.second_softmax)
         if second is not None:
             given = second.inputs[0]
             role = "sampler" if any(call.second_softmax is second for call in update.calls) else "scorer"
@@ -205,10 +209,13 @@ def truncated_sampling(run: Run) -> Fault | None:
 )
 def degenerate_group(run: Run) -> Fault | None:
     calls = _calls(run)
-    if call := first(call for call in calls if call.method == GREEDY):
-        detail = "The trained tokens come from an argmax, so one prompt always gives the same completion."
+    if call := first(call for call in calls if call.method in DETERMINISTIC):
+        detail = f"The trained tokens are chosen by {call.method}, so one prompt always gives the same completions."
         return Fault(
-            "completions are decoded greedily", detail, {"sampler": GREEDY}, [(call.site, "no randomness here")]
+            "completions are the likeliest ones, not samples",
+            detail,
+            {"sampler": call.method},
+            [(call.site, "no randomness here")],
         )
     if call := first(call for call in calls if call.without_replacement):
         each = len(call.tokens) // (int(call.row[-1]) + 1)

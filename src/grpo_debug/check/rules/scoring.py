@@ -6,6 +6,7 @@ from grpo_debug.check.analysis import endings
 from grpo_debug.check.analysis.endings import Strays
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.run import Run, Update
+from grpo_debug.check.capture.draws import RANKED
 from grpo_debug.check.capture.tape import Value
 from grpo_debug.check.rules import passes, places
 from grpo_debug.check.rules.base import Family, Fault, Place, first, require
@@ -147,6 +148,9 @@ def context_mismatch(run: Run) -> Fault | None:
 
 
 def _strays(run: Run) -> list[Strays]:
+    require(
+        all(call.method != RANKED for call in run.typical.calls), "the completions come from a search, not from draws"
+    )
     updates = [update for update in run.updates if update.probe.unit.any()]
     require(updates, "no gradient reaches the scores")
     require(any(len(update.drawn) for update in updates), "the scored tokens could not be matched with any draw")
@@ -216,6 +220,18 @@ def unsampled_token_trained(run: Run) -> Fault | None:
             + f". The commonest is id {found.tokens.most_common(1)[0][0]}.",
             {**counts, "trained_tokens": found.total},
             _mask_places(found.update),
+        )
+    if found := first(strays for strays in _strays(run) if strays.penalised):
+        place = found.update.penalties[0].place
+        return Fault(
+            "the KL term gives gradient to tokens that the policy did not draw",
+            f"The surrogate is masked, but the KL term reaches {found.penalised} tokens of prompt or padding.",
+            {"penalised_tokens": found.penalised},
+            [
+                (first(places.in_loss(found.update, ("mean", "sum"), [place])), "no mask here"),
+                (place, "the KL term"),
+                (found.update.score, "scored here"),
+            ],
         )
     stops = endings.stops(run)
     if stops is None or not stops.overrun:
