@@ -20,7 +20,7 @@ from grpo_debug.check.rules.base import Fault, Place, Rule, require_rollout
 STRICT = "GRPO_DEBUG_STRICT"  # set it to see the traceback of a fault in the checker itself
 _IGNORE_COMMENT = re.compile(r"#\s*grpo-debug:\s*ignore\[([^\]]*)\]")
 _LEVELS = ("error", "warning", "note")
-_MOST_RELATED = 4
+_MOST_PLACES = 3
 
 
 def excuse(error: Exception) -> str:
@@ -69,7 +69,7 @@ def judge(run: Run, report: Report, ignore: Collection[str]) -> None:
         elif isinstance(verdict, str):
             report.not_checked.append(NotChecked(check, verdict))
         elif cause:
-            report.not_checked.append(NotChecked(check, f"it cannot be told apart from {cause}; fix that first"))
+            report.not_checked.append(NotChecked(check, f"hidden by {cause}; fix that first"))
         else:
             report.passed.append(check)
     report.findings.sort(key=lambda finding: _LEVELS.index(finding.level))
@@ -87,13 +87,13 @@ def locate(places: list[Place]) -> list[Location]:
     """The innermost line of each place; then their callers, and the library line that did the work."""
     sites = [(site, label) for place, label in places if (site := place.site if isinstance(place, Value) else place)]
     found = [replace(location, label=label) for site, label in sites for location in site.locations()[:1]]
-    for site, _ in sites[:1]:
+    for site, _ in sites[:1] if len({(place.file, place.line) for place in found}) < _MOST_PLACES else ():
         found += [replace(location, label="called from here") for location in site.locations()[1:2]]
     distinct: dict[tuple[str, int], Location] = {}
     for location in found:
         distinct.setdefault((location.file, location.line), location)
     inner = next((replace(place, label=label) for site, label in sites[:1] if (place := site.library_location())), None)
-    return list(distinct.values())[:_MOST_RELATED] + ([inner] if inner else [])
+    return list(distinct.values())[:_MOST_PLACES] + ([inner] if inner else [])
 
 
 def _finding(rule: Rule, fault: Fault, script: str) -> Finding:

@@ -14,10 +14,11 @@ import numpy as np
 
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.capture import kinds
-from grpo_debug.check.capture.tape import Value, ancestors
+from grpo_debug.check.capture.tape import Value, ancestors, descendants
 
 _MAGNITUDES = kinds.SPREADS | {"pow", "power", "square", "sqrt", "rsqrt", "abs", "max", "amax"}
 _UNSIGNED = (_MAGNITUDES - {"max"}) | {"exp", "expm1", "log", "sigmoid"} | kinds.SOFTMAXES
+_FROM_LISTS = ("tensor", "array", "asarray", "as_tensor")
 _TOUCH_UPS = kinds.COPIES | {"where", "masked_fill", "nan_to_num", "clamp"}
 
 
@@ -198,3 +199,25 @@ def _origin(factor: Value) -> Value:
     while factor.name in kinds.COPIES | {"neg"} and len(parents := data_parents(factor)) == 1 and parents[0].floating:
         factor = parents[0]
     return factor
+
+
+def first_rewards(advantages: list[Advantage]) -> set[Value]:
+    """The rewards where they first appear, before any copying, regrouping or filtering."""
+    centrings = [advantage.centring for advantage in advantages if advantage.centring]
+    shared = {value for found in (*advantages, *centrings) for value in found.shared}
+    centred = {centring.result for centring in centrings}
+    shared -= descendants(ancestors(shared, lambda value: value in centred), centred)
+    for centring in centrings:  # among floats, the rewards of samples that were not trained on count as well
+        if centring.average.name != "add" and any(not value.shape for value in centring.shared):
+            shared.update(value for value in centring.average.inputs if not value.shape)
+    roots, pending = set(), list(shared)
+    while pending:
+        value = pending.pop()
+        parents = data_parents(value) if value.name in kinds.COPIES and not value.pick else []
+        partly_untracked = value.name in _FROM_LISTS and sum(parent.size for parent in parents) < value.size
+        if not parents or partly_untracked or any(parent.data is None for parent in parents):
+            roots.add(value)
+        else:
+            pending += [parent for parent in parents if parent not in shared]
+            shared.update(parents)
+    return roots

@@ -150,7 +150,7 @@ def _fit_rows(update: Update, found: Agreement, tokens: Array) -> None:
             )
         elif np.mean(sampling_error > update.tolerance) > 0.1:
             found.causes.add("shaping")
-            return
+            sampling = sampling * np.nan
     ratios = scoring / sampling
     if np.isfinite(ratios).sum() > 2 and _steady(ratios) and abs(np.nanmedian(ratios) - 1) > _SAME_SLOPE:
         found.temperature = float(np.nanmedian(ratios))

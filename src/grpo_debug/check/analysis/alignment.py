@@ -12,7 +12,7 @@ from grpo_debug.check.analysis.advantages import Advantage
 from grpo_debug.check.analysis.groups import Sample
 from grpo_debug.check.analysis.replay import at_start
 from grpo_debug.check.analysis.run import Rollout, Run, Update
-from grpo_debug.check.capture.tape import Value, ancestors
+from grpo_debug.check.capture.tape import Value, ancestors, descendants
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def across_sequences(rollout: Rollout) -> int:
 def last_move(update: Update) -> Value | None:
     """The last thing done to the advantages before they meet the scores."""
     found = update.structure
-    weighted = structure.descendants(found.values, [advantage.value for advantage in found.advantages])
+    weighted = descendants(found.values, [advantage.value for advantage in found.advantages])
     met = (parent for product in found.products for parent in product.inputs if parent in weighted)
     moved = (value for value in reversed(ancestors(met, lambda v: v not in weighted)) if value in weighted)
     lines = {place.line for product in found.products[:2] if product.site for place in product.site.locations()[:1]}
@@ -84,7 +84,7 @@ def lone_shuffle(update: Update) -> Value | None:
     """A random order, made after the rewards, that is applied to the samples or to the advantages but not to both."""
     found = update.structure
     since = min(advantage.rewards.time for advantage in found.advantages)
-    scored = structure.descendants(found.values, found.scores)
+    scored = descendants(found.values, found.scores)
     weights = [parent for product in found.products for parent in product.inputs if parent not in scored]
 
     def orders(roots: list[Value]) -> set[Value]:

@@ -36,9 +36,9 @@ def of(update: Update) -> Averaging:
     by_token, by_sequence = unit[tokens], unit[tokens] * lengths
     if _spread(by_token) < _EVEN:
         if lengths.max() == 1:
-            return Averaging("over samples")
+            return Averaging("over tokens" if update.sequences.autoregressive else "over samples")
         if _spread(by_sequence) < _EVEN:
-            return Averaging("every token alike, in sequences of one length")
+            return Averaging("over tokens, in sequences of equal length")
         return Averaging("over tokens" if abs(by_token.sum() - 1) < 0.01 else "over tokens, by a fixed divisor")
     if _spread(by_sequence) < _EVEN:
         return Averaging("within each sequence, then over sequences")

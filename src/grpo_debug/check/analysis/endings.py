@@ -41,19 +41,12 @@ class Stops:
 
 
 def _rows(update: Update) -> list[Array]:
-    """The tokens of each scored sequence, by their place in the scores' last axis."""
-    rows: list[Array] = []
-    for owner, score in enumerate(update.structure.scores):
-        span = (
-            np.flatnonzero(update.owner == owner)
-            if score.size > 1
-            else np.array([np.searchsorted(update.owner, owner)])
-        )
-        slots = update.probe.slots[span]
-        trained = span[slots >= 0]
-        rows += [trained[update.probe.slots[trained] == slot] for slot in np.unique(slots[slots >= 0])]
-        rows += [span[slots == -2]] if (slots == -2).any() else []
-    return rows
+    """The trained tokens of each sample, in order."""
+    tokens = np.flatnonzero(update.probe.slots != -1)
+    slots = update.probe.slots[tokens]
+    sample = np.where(slots >= 0, slots, -1 - update.owner[tokens])
+    order = np.argsort(sample, kind="stable")
+    return np.split(tokens[order], np.flatnonzero(np.diff(sample[order])) + 1)
 
 
 @functools.cache
@@ -62,6 +55,7 @@ def strays(update: Update) -> Strays:
     draws, sequences = update.matches.draw, update.sequences
     matched = np.zeros(len(sequences) + 1, dtype=bool)
     matched[draws] = matched[-1] = True
+    matched[:-1] |= sequences.overridden
     disagrees = np.abs(update.logp - sequences.logp[draws]) > update.tolerance
     for row in _rows(update):
         inside = np.flatnonzero(draws[row] >= 0)
@@ -84,12 +78,25 @@ def strays(update: Update) -> Strays:
         replaced = not len(inside) or (len(set(tail.tolist())) > 1 and not matched[sequences.next[draws[row[last]]]])
         if replaced or (gap and disagrees[row[inside]].any()):
             found.altered.append(
-                (_drawn_ids(update, draws[row[first]]) if len(inside) else [], update.token[row].tolist())
+                (_drawn_ids(update, draws[row[first]]) if len(inside) > len(loose) else [], update.token[row].tolist())
             )
+    found.altered += _substitutions(update)
     leaks = _penalised_only(update)
     found.penalised = len(leaks)
     found.tokens.update(update.token[leaks].tolist())
     return found
+
+
+def _substitutions(update: Update) -> list[tuple[list[int], list[int]]]:
+    """One drawn id that is always scored as another. Inserted text would replace any id."""
+    draws, sequences = update.matches.draw, update.sequences
+    pairs = []
+    for row in _rows(update) if sequences.autoregressive else ():
+        for before, stray, after in zip(draws[row], row[1:], draws[row[2:]], strict=False):
+            if draws[stray] < 0 <= min(before, after) and sequences.next[before] == sequences.previous[after]:
+                pairs.append((int(sequences.token[sequences.next[before]]), int(update.token[stray])))
+    consistent = len(pairs) > 2 and len(set(pairs)) == 1 and pairs[0][0] not in update.token[update.trained]
+    return [([drawn], [scored]) for drawn, scored in pairs] if consistent else []
 
 
 def _penalised_only(update: Update) -> Array:

@@ -12,7 +12,7 @@ from grpo_debug.check.analysis.advantages import operands
 from grpo_debug.check.analysis.penalty import Penalty
 from grpo_debug.check.analysis.probe import NEGLIGIBLE, Probe, gradient
 from grpo_debug.check.analysis.replay import UnknownError, as_array, like
-from grpo_debug.check.capture.tape import Value, ancestors
+from grpo_debug.check.capture.tape import Value, ancestors, descendants
 
 _WOBBLE = 0.01
 
@@ -31,7 +31,9 @@ def find(probe: Probe) -> Penalty | None:
     losses = [backward.loss for backward in probe.backwards]
     values = ancestors(losses, lambda v: v.pick is not None or v in rewards or not v.floating)
     passes = [value for value in values if value.wide and not value.inputs[1:] and structure.addresses(value) == policy]
-    meetings = _meetings(probe, values, [value for value in passes if value.requires_grad]) or _meetings(probe, values, passes)
+    meetings = _meetings(probe, values, [value for value in passes if value.requires_grad]) or _meetings(
+        probe, values, passes
+    )
     if not meetings:
         return None
     penalty = Penalty(meetings[0].place, meetings[0].theirs[-1], "exact", "unknown")
@@ -43,7 +45,7 @@ def find(probe: Probe) -> Penalty | None:
 
 
 def _meetings(probe: Probe, values: list[Value], roots: list[Value]) -> list[_Meeting]:
-    ours = structure.descendants(values, roots)
+    ours = descendants(values, roots)
     picks = [score.pick for score in probe.structure.scores if score.pick]
     vocabularies = {(pick.rows.vocabulary,) for pick in picks if pick.rows}
     found = []
@@ -66,7 +68,11 @@ def _layout(value: Value, within: set[Value] | None) -> list[Value]:
 
 def _logp(chain: list[Value]) -> torch.Tensor:
     """The distribution behind a chain: after any temperature, before any arithmetic on it."""
-    normalising = (v for v in reversed(chain) if v.name in ("softmax", "log_softmax") or (v.inputs[1:] and v.inputs[1].name == "logsumexp"))
+    normalising = (
+        v
+        for v in reversed(chain)
+        if v.name in ("softmax", "log_softmax") or (v.inputs[1:] and v.inputs[1].name == "logsumexp")
+    )
     value = next(normalising, chain[-1])
     table = torch.from_numpy(as_array(value.data))
     return (table.log() if value.exponentiated else table).log_softmax(-1)
@@ -74,7 +80,7 @@ def _logp(chain: list[Value]) -> torch.Tensor:
 
 def _is_detached(probe: Probe, penalty: Penalty) -> bool:
     """It has no gradient; does it change the loss at all?"""
-    following = structure.descendants(probe.structure.values, [penalty.place])
+    following = descendants(probe.structure.values, [penalty.place])
     kept = next(value for value in probe.structure.values if value in following and value.data is not None)
     raised = probe.read({**probe.level, **probe.advantages(0.0), kept: like(kept, as_array(kept.data) + 1)})
     if np.abs(raised.weights - probe.idle.weights).max() <= NEGLIGIBLE:  # otherwise it is part of the advantage

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from grpo_debug.check.analysis import advantages
 from grpo_debug.check.analysis.advantages import Advantage
-from grpo_debug.check.analysis.replay import Replay, as_array, like
+from grpo_debug.check.analysis.replay import Replay, UnknownError, as_array, like
 from grpo_debug.check.analysis.run import Rollout
 from grpo_debug.check.capture.tape import Array, Value
 
@@ -91,6 +92,7 @@ def of(rollout: Rollout) -> Groups:
 
     samples = sorted(found.values(), key=lambda sample: (sample.advantage.value.time, sample.element))
     _assign_pools(samples)
+    _rank_by_first_appearance(samples)
     known = [sample for sample in samples if sample.sure and sequences.knows_prompt(sample.draws[0])]
     others = sorted({sequences.first_of(draw) for draw in constant}) if sequences.autoregressive else []
     labels = sequences.prompts([sequences.first_of(sample.draws[0]) for sample in known] + others)
@@ -114,7 +116,9 @@ def _owners(advantage: Advantage) -> list[tuple[Advantage, int]]:
     stages = advantage.earlier
     serial = np.arange(1.0, sum(stage.value.size for stage in stages) + 1)
     parts = np.split(serial, np.cumsum([stage.value.size for stage in stages])[:-1])
-    trial = Replay([advantage.rewards]).run({stage.value: like(stage.value, part) for stage, part in zip(stages, parts, strict=True)})
+    trial = Replay([advantage.rewards]).run(
+        {stage.value: like(stage.value, part) for stage, part in zip(stages, parts, strict=True)}
+    )
     seen = as_array(trial[advantage.rewards]).ravel()
     if not np.isin(seen, [0, *serial]).all():
         return own
@@ -146,6 +150,27 @@ def _assign_pools(samples: list[Sample]) -> None:
             by_rewards[centring.average].append(sample)
     for rewards, members in by_rewards.items():
         _probe_pools(rewards, members)
+
+
+def _rank_by_first_appearance(samples: list[Sample]) -> None:
+    """The rewards may have been transposed or regrouped before they were centred."""
+    centred = list(dict.fromkeys(sample.advantage for sample in samples if sample.advantage.centring))
+    roots = sorted(advantages.first_rewards(centred), key=lambda value: value.time)
+    if not roots or any(
+        s.advantage.rewards.size != s.advantage.value.size or not s.advantage.centring for s in samples
+    ):
+        return
+    serial = np.arange(1.0, sum(root.size for root in roots) + 1)
+    parts = np.split(serial, np.cumsum([root.size for root in roots])[:-1])
+    replay = Replay([advantage.rewards for advantage in centred], lambda value: value.time < roots[0].time)
+    try:
+        trial = replay.run({root: like(root, part) for root, part in zip(roots, parts, strict=True)})
+    except UnknownError:  # they are filtered by value on the way
+        return
+    seen = [float(as_array(trial[sample.advantage.rewards]).ravel()[sample.element]) for sample in samples]
+    if np.isin(seen, serial).all() and len(set(seen)) == len(seen):
+        for sample, number in zip(samples, seen, strict=True):
+            sample.rank = (0, int(number))
 
 
 def _probe_pools(rewards: Value, samples: list[Sample]) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from grpo_debug.check.analysis import lineage
 from grpo_debug.check.analysis.replay import UnknownError
 from grpo_debug.check.analysis.sequences import Sequences, input_rows, inputs_of
-from grpo_debug.check.capture.tape import Array, Value
+from grpo_debug.check.capture.tape import Array, Source, Value
 
 # What speaks for lining a scored row up with a sequence, beside 1 for each equal token.
 _SAME_VALUE, _FROM_THE_START, _SAME_CONTEXT = 3.0, 1.5, 8.0
@@ -63,6 +63,9 @@ def match(scored: Scored, sequences: Sequences, tolerance: float) -> Matches:
 
 def _rows(parts: list[tuple[Value, Array]], slot: Array, autoregressive: bool) -> Iterator[tuple[Array, Array | None]]:
     """The scored tokens of each sequence in order, with the ids that the network was given for it."""
+    by_pass: dict[Source | None, list[Value]] = defaultdict(list)
+    for score, _ in parts:
+        by_pass[score.source].append(score)
     position = 0
     while position < len(parts):
         steps = _time_steps(parts[position:], slot) if autoregressive else 1
@@ -73,16 +76,21 @@ def _rows(parts: list[tuple[Value, Array]], slot: Array, autoregressive: bool) -
             steps = next((i for i, (other, _) in enumerate(parts[position:]) if other.size > 1), len(parts) - position)
             yield np.concatenate([span for _, span in parts[position : position + steps]]), None
         else:
-            ids = inputs_of(score.source)
-            ids = None if ids is None or ids.dtype.kind == "f" else ids
-            batched = ids is not None and ids.ndim == 2 and len(span) % len(ids) == 0
-            if ids is not None and batched and (len(score.shape) == 1 or score.shape[:1] == ids.shape[:1]):
-                rows = span.reshape(len(ids), -1)  # even if flattened for a cross-entropy
-            else:
-                rows = span.reshape(-1, next((extent for extent in reversed(score.shape) if extent > 1), 1))
-            texts = None if ids is None else input_rows(ids, len(rows))
-            yield from ((row, None if texts is None else texts[number]) for number, row in enumerate(rows))
+            yield from _cut(score, span, by_pass[score.source])
         position += steps
+
+
+def _cut(score: Value, span: Array, siblings: list[Value]) -> Iterator[tuple[Array, Array | None]]:
+    """`siblings` are all the scores from the same pass of the network."""
+    ids = inputs_of(score.source)
+    ids = None if ids is None or ids.dtype.kind == "f" else np.atleast_2d(ids)
+    if ids is not None and len(siblings) > 1 and len(ids) > 1:  # scored row by row, or piece by piece
+        ids = ids[[siblings.index(score)]] if len(siblings) == len(ids) else None
+    if ids is not None and len(span) % len(ids) == 0 and (len(score.shape) < 2 or score.shape[0] == len(ids)):
+        yield from zip(span.reshape(len(ids), -1), ids, strict=True)  # even if flattened for a cross-entropy
+    else:
+        rows = span.reshape(-1, next((extent for extent in reversed(score.shape) if extent > 1), 1))
+        yield from ((row, None) for row in rows)
 
 
 def _time_steps(parts: list[tuple[Value, Array]], slot: Array) -> int:
@@ -187,7 +195,7 @@ class _Aligner:
         distance = np.nanmin(np.abs(self._values[:, row[entries]] - sequences.logp[draws]), axis=0)
         wanted = self._wanted[row[entries]]
         agrees = wanted & (distance < self._tolerance)
-        merit = wanted * (1 - 0.1 * np.nan_to_num(distance, nan=3.0).clip(max=3) - 0.5 * self._used[draws])
+        merit = wanted * (1 - 0.05 * np.nan_to_num(distance, nan=3.0).clip(max=3) - 0.1 * self._used[draws])
         merit += _SAME_VALUE * agrees
         breaks = (np.diff(place[draws] - entries) != 0) | (np.diff(lane[draws]) != 0)
         if sequences.autoregressive:

@@ -9,10 +9,10 @@ import numpy as np
 from grpo_debug.check.analysis import exact_kl, structure
 from grpo_debug.check.analysis.advantages import operands
 from grpo_debug.check.analysis.penalty import Effect, Penalty
-from grpo_debug.check.analysis.probe import NEGLIGIBLE, Probe
+from grpo_debug.check.analysis.probe import NEGLIGIBLE, Probe, Reading
 from grpo_debug.check.analysis.replay import Replay, as_array, like
 from grpo_debug.check.analysis.structure import Comparison
-from grpo_debug.check.capture.tape import Array, Value
+from grpo_debug.check.capture.tape import Value
 
 _NEAR, _FAR = 1e-3, 0.5
 # The gradient's size at a log-ratio of _FAR, relative to its slope at 0.
@@ -26,7 +26,7 @@ def find(probe: Probe) -> list[Penalty]:
     sampled = [_sampled(probe, comparisons) for comparisons in by_site.values()]
     frozen = _outside_gradient(probe)
     if frozen:  # the old log-probs in it change the loss too, but that is not a second term
-        sampled = [penalty for penalty in sampled if penalty and not (penalty.is_old and penalty.coefficient is None)]
+        sampled = [penalty for penalty in sampled if penalty and not (penalty.is_old and penalty.effect == "detached")]
     return [penalty for penalty in (*sampled, exact_kl.find(probe), frozen) if penalty]
 
 
@@ -39,48 +39,45 @@ def _sampled(probe: Probe, comparisons: list[Comparison]) -> Penalty | None:
         comparisons = [c for c in comparisons if all(c.theirs is not ratio.theirs for ratio in ratios)]
         if not comparisons:
             return None
-    far = probe.read({**rest, **probe.trailing(comparisons, _FAR)})
+
+    def displaced(log_ratio: float) -> Reading:
+        return probe.read({**rest, **probe.trailing(comparisons, log_ratio)})
+
+    ahead, behind = displaced(_FAR), displaced(-_FAR)
     trained = probe.unit != 0
     scale = np.abs(probe.unit[trained])
-    reached = np.abs(np.nan_to_num(probe.idle.weights - far.weights)) > NEGLIGIBLE * scale.max(initial=1e-3)
+    reached = np.abs(np.nan_to_num(behind.weights - ahead.weights)) > NEGLIGIBLE * scale.max(initial=1e-3)
     if not trained.any() or (reached.any() and not reached[trained].any()):  # it has scores of its own
         trained = reached if reached.any() else ~trained
         scale = np.full(trained.sum(), np.median(scale) if len(scale) else 1.0)
-
-    def pull(weights: Array) -> Array:
-        return np.asarray(np.nan_to_num(probe.idle.weights - weights)[trained] / scale)
-
-    felt = np.abs(pull(far.weights)) > NEGLIGIBLE
-    if np.mean(felt) < 0.5 and (felt.any() or abs(far.loss - probe.idle.loss) <= NEGLIGIBLE * scale.sum()):
+    changes_loss = abs(ahead.loss - probe.idle.loss) > NEGLIGIBLE * scale.sum()
+    if np.mean(reached[trained]) < 0.5 and (reached.any() or not changes_loss):
         return None
-    place = next(
-        (c for c in probe.structure.comparisons if c not in ratios and c.theirs is comparisons[0].theirs), None
-    )
-    denominators = {structure.origin(ratio.theirs) for ratio in ratios}
+
+    def pull(reading: Reading) -> float:
+        return float(np.median(np.nan_to_num(probe.idle.weights - reading.weights)[trained] / scale))
+
+    sharing = (c for c in probe.structure.comparisons if c not in ratios and c.theirs is comparisons[0].theirs)
     reference = structure.origin(comparisons[0].theirs)
     gaps = np.abs(probe.log_ratios(comparisons)[trained])
     penalty = Penalty(
-        (place or comparisons[0]).result,
+        next(sharing, comparisons[0]).result,
         reference,
         "an estimator of its own",
-        "unknown",
+        "detached",
         gap=float(np.nanmax(gaps)) if np.isfinite(gaps).any() else None,
         reached=reached,
-        is_old=reference in denominators or comparisons[0].with_itself,
+        is_old=comparisons[0].with_itself or any(structure.origin(ratio.theirs) is reference for ratio in ratios),
     )
-    if felt.any():
-        near = pull(probe.read({**rest, **probe.trailing(comparisons, _NEAR)}).weights)
-        behind = pull(probe.read({**rest, **probe.trailing(comparisons, -_NEAR)}).weights)
-        slope = float(np.median(near - behind)) / (2 * _NEAR)
-        penalty.effect, penalty.coefficient = "pulls" if slope > 0 else "pushes", abs(slope)
-        bend = float(np.median(pull(far.weights))) / slope
-        penalty.estimator = next(
-            (name for name, size in _ESTIMATORS.items() if abs(bend - size) < 0.01), penalty.estimator
-        )
-    elif (constant := np.abs(probe.idle.weights[trained]) / scale).max() > NEGLIGIBLE and penalty.place.requires_grad:
+    constant = np.abs(probe.idle.weights[trained]) / scale
+    if reached.any():
+        penalty.effect = "pulls" if pull(ahead) > pull(behind) else "pushes"
+        slope = (pull(displaced(_NEAR)) - pull(displaced(-_NEAR))) / (2 * _NEAR)
+        for name, size in _ESTIMATORS.items():
+            if abs(pull(ahead) - size * slope) < 0.01 * abs(slope):
+                penalty.estimator, penalty.coefficient = name, abs(slope)
+    elif constant.max() > _NEAR**2 and penalty.place.requires_grad:
         penalty.estimator, penalty.effect, penalty.coefficient = "k1", "zero-mean", float(np.median(constant))
-    else:
-        penalty.effect = "detached"
     return penalty
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -73,8 +73,10 @@ class Probe:
             start += advantage.value.size
         return overrides
 
-    def trailing(self, comparisons: Iterable[Comparison], log_ratio: Array | float) -> dict[Value, Any]:
+    def trailing(self, comparisons: list[Comparison], log_ratio: Array | float) -> dict[Value, Any]:
         """Set the other policy of each comparison to ours, less `log_ratio` for each token."""
+        if not comparisons:
+            return {}
         shift = torch.tensor(np.broadcast_to(-log_ratio, self.token_count), dtype=torch.float64)
         trial = self._to_comparisons.run(self._shifted(shift))
         overrides = {}
@@ -91,7 +93,9 @@ class Probe:
     @cached_property
     def level(self) -> dict[Value, Any]:
         """Every other policy equal to ours: ratios of 1, and a KL of 0."""
-        return self.trailing(self.structure.comparisons, 0.0)
+        others = [comparison for comparison in self.structure.comparisons if comparison not in self.structure.ratios]
+        # Not quite 0 for the KL: some distances have no derivative there.
+        return {**self.trailing(others, 1e-12), **self.trailing(self.structure.ratios, 0.0)}
 
     @cached_property
     def idle(self) -> Reading:
@@ -168,5 +172,11 @@ class Probe:
 
 def gradient(output: Tensor, *wrt: Tensor) -> Array:
     """Flat, and 0 where `output` does not depend on an input."""
-    found = torch.autograd.grad(output, wrt, allow_unused=True, retain_graph=True) if output.requires_grad else [None] * len(wrt)
-    return np.concatenate([np.zeros(x.numel()) if slope is None else slope.numpy().ravel() for x, slope in zip(wrt, found, strict=True)])
+    found = (
+        torch.autograd.grad(output, wrt, allow_unused=True, retain_graph=True)
+        if output.requires_grad
+        else [None] * len(wrt)
+    )
+    return np.concatenate(
+        [np.zeros(x.numel()) if slope is None else slope.numpy().ravel() for x, slope in zip(wrt, found, strict=True)]
+    )

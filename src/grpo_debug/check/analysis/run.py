@@ -16,6 +16,7 @@ from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.response import Response
 from grpo_debug.check.analysis.sequences import Sequences
 from grpo_debug.check.analysis.structure import Structure
+from grpo_debug.check.capture.draws import RANKED
 from grpo_debug.check.capture.tape import Array, Backward, Draw, Period, Source, Step, Value, same_weights
 
 _PERIODS_RECALLED = 20  # whose draws a replay buffer may still hold
@@ -211,7 +212,9 @@ class Run:
         self.periods = [*self.periods[-_PERIODS_RECALLED:], period]
         self.steps += period.steps
         batches = _batches(period)
-        sampling = {address for call in period.draws[:1] + period.draws[-1:] for address in structure.addresses(call.weights)}
+        sampling = {
+            address for call in period.draws[:1] + period.draws[-1:] for address in structure.addresses(call.weights)
+        }
         losses = []
         for backwards, steps in batches[:MOST_UPDATES]:
             stepped = {address for step in steps for address in step.with_gradient}
@@ -225,9 +228,11 @@ class Run:
             return [Update(period, *loss, self.steps, sequences) for loss in losses]
 
         updates = matched_with(period.draws)
-        if earlier and _share_drawn(updates) < 0.98:  # a replay buffer, or an evaluation between epochs
+        if (
+            earlier and period.draws[0].method != RANKED and _share_drawn(updates) < 0.98
+        ):  # a replay buffer, or an evaluation between epochs
             recalled = matched_with(earlier + period.draws)
-            updates = recalled if _share_drawn(recalled) > _share_drawn(updates) + 0.05 else updates
+            updates = recalled if _share_drawn(recalled) > max(_share_drawn(updates) + 0.05, 0.9) else updates
         # Weighted supervised training looks the same, except that its tokens were never drawn.
         updates = [update for update in updates if not update.structure.guessed or _share_drawn([update]) > 0.3]
         if updates:

@@ -27,7 +27,9 @@ class Sequences:
         self.row = np.concatenate([call.row.cpu().numpy() for call in calls])
         self._inputs = [_input_rows(call) for call in calls]
         self._prompt_ids: dict[bool, dict[int, bytes]] = {}
-        links = [self._continuation(index) for index in range(1, len(calls))]
+        links: list[Array | None] = []
+        for index in range(1, len(calls)):
+            links.append(self._continuation(index, after_start=not links or links[-1] is None))
         linked = sum(link is not None for link in links)
         narrow = all(rows is None or rows.shape[1] == 1 for rows in self._inputs)  # a state's id may equal an action
         self.autoregressive = linked > (0.5 if narrow else 0.2) * len(links)
@@ -46,12 +48,14 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.token)
 
-    def _continuation(self, index: int) -> Array | None:
+    def _continuation(self, index: int, after_start: bool) -> Array | None:
         """For each draw of a call, which draw of the call before it was fed back in; None for a fresh start."""
         call, before = self.calls[index], self.calls[index - 1]
         drawn = self.token[self.offsets[index - 1] : self.offsets[index]]
         fed, fed_before = self._inputs[index], self._inputs[index - 1]
         descends = call.weights.last_draw == before.time
+        if fed is not None and fed_before is not None and not after_start and fed.shape[1] > fed_before.shape[1] == 1:
+            fed_before = None  # one token at a time, through a cache: a longer input is the next prompt
         if len(call.tokens) == len(drawn):
             follows = descends or (fed is not None and fed_before is not None and _extends(fed, fed_before, drawn))
             return np.arange(len(drawn)) if follows else None
@@ -121,6 +125,16 @@ class Sequences:
         return np.concatenate(
             [as_array(table[self.row[draw]]).clip(min=-1e4), as_array(call.rows.ids[self.row[draw], :1])]
         )
+
+    @cached_property
+    def overridden(self) -> Array:
+        """Draws that the sampler threw away, feeding padding, prompt or tool text in their place."""
+        found = np.zeros(len(self), dtype=bool)
+        for index, fed in enumerate(self._inputs):
+            span = np.arange(*self.offsets[index : index + 2])
+            if self.autoregressive and fed is not None and fed.shape == (len(span), 1) and self.previous[span[0]] >= 0:
+                found[self.previous[span]] = fed[:, 0] != self.token[self.previous[span]]
+        return found
 
     @cached_property
     def by_token(self) -> dict[int, Array]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,7 @@ from grpo_debug.check.analysis.advantages import Advantage, operands
 from grpo_debug.check.analysis.replay import as_array, at_start
 from grpo_debug.check.capture import distributions, kinds
 from grpo_debug.check.capture.sites import Site
-from grpo_debug.check.capture.tape import Pick, Value, ancestors
+from grpo_debug.check.capture.tape import Pick, Value, ancestors, descendants
 
 _JOINS = ("add", "sub")
 
@@ -41,14 +41,6 @@ class Structure:
     normalised: bool = False  # raw scores have a log-sum-exp taken off them
     probability_use: Value | None = None  # where a probability stands in for a log-probability
     products: list[Value] = field(default_factory=list)  # where scores and advantages are multiplied
-
-
-def descendants(values: list[Value], roots: Iterable[Value], floats_only: bool = True) -> set[Value]:
-    found = set(roots)
-    for value in values:
-        if (value.floating or not floats_only) and not found.isdisjoint(value.inputs):
-            found.add(value)
-    return found
 
 
 def addresses(value: Value) -> frozenset[int]:

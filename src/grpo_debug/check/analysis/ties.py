@@ -8,12 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from grpo_debug.check.analysis import structure
-from grpo_debug.check.analysis.advantages import Advantage, data_parents
+from grpo_debug.check.analysis.advantages import Advantage, first_rewards
 from grpo_debug.check.analysis.replay import DivergedError, FailedError, Replay, UnknownError, as_array, flipped, like
 from grpo_debug.check.analysis.run import Update
 from grpo_debug.check.capture import kinds
-from grpo_debug.check.capture.tape import Period, Value, ancestors
+from grpo_debug.check.capture.tape import Period, Value, ancestors, descendants
 
 # 0 and 1 are summed exactly; 0.7 leaves a rounding residue, which an exact test for 0 lets through.
 TIES = (0.0, 1.0, 0.7)
@@ -40,12 +39,12 @@ def probe(update: Update) -> Tie:
 
 def _probe_stage(update: Update, advantages: list[Advantage]) -> Tie:
     first = next((advantage for advantage in advantages if advantage.divisor), advantages[0])
-    rewards = _rewards(advantages)
+    rewards = first_rewards(advantages)
     if not rewards:
         raise UnknownError("the advantages were computed out of sight, so equal rewards could not be tried")
     values = update.structure.values
-    scored = structure.descendants(values, update.structure.scores)
-    weighted = structure.descendants(values, [advantage.value for advantage in advantages])
+    scored = descendants(values, update.structure.scores)
+    weighted = descendants(values, [advantage.value for advantage in advantages])
     entries = {parent for value in scored for parent in value.inputs if parent in weighted and parent not in scored}
     oldest = min(reward.time for reward in rewards)
     replay = Replay(
@@ -76,34 +75,6 @@ def _probe_stage(update: Update, advantages: list[Advantage]) -> Tie:
     if first.divisor is not None and first.divisor not in trial:
         raise UnknownError("the divisor could not be recomputed from equal rewards")
     return Tie("finite", first, epsilon=epsilon, centred=centred)
-
-
-def _rewards(advantages: list[Advantage]) -> set[Value]:
-    """The rewards where they first appear, so that a filter on the way sees the tie too."""
-    shared = {value for a in advantages for value in (*a.shared, *(a.centring.shared if a.centring else ()))}
-    centred = {a.centring.result for a in advantages if a.centring}
-    shared -= structure.descendants(ancestors(shared, lambda value: value in centred), centred)
-    # Rewards that are floats: those of samples that were not trained on count as well.
-    for advantage in advantages:
-        if advantage.centring and any(not value.shape for value in advantage.centring.shared):
-            average = advantage.centring.average
-            if average.name != "add":
-                shared.update(value for value in average.inputs if not value.shape)
-    roots, pending = set(), list(shared)
-    while pending:
-        value = pending.pop()
-        parents = data_parents(value) if value.name in kinds.COPIES and not value.pick else []
-        listed = (
-            value.op is not None
-            and value.name in ("tensor", "array", "asarray", "as_tensor")
-            and not any(p.shape for p in parents)
-        )
-        if not parents or (listed and len(parents) < value.size) or any(parent.data is None for parent in parents):
-            roots.add(value)
-        else:
-            pending += [parent for parent in parents if parent not in shared]
-            shared.update(parents)
-    return roots
 
 
 def _branches_on_ties(update: Update, rewards: set[Value], scored: set[Value], before: int) -> bool:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from grpo_debug.check.capture import distributions, kinds, sites
+from grpo_debug.check.capture import distributions, sites
 from grpo_debug.check.capture.picks import argument
-from grpo_debug.check.capture.tape import Draw, Op, Value, ancestors
+from grpo_debug.check.capture.tape import Draw, Op, Race, Value, ancestors
 
 GREEDY, RANKED = DETERMINISTIC = ("argmax", "top-k selection")
 _LARGEST_HELD = 1 << 14
@@ -58,9 +59,9 @@ def _network_logits(chain: list[Value], weights: Tensor) -> Tensor | None:
     """The earliest tensor behind the weights that still has their layout."""
     earliest = None
     for value in chain:
-        if value.size != weights.numel() or value.shape[-1:] != weights.shape[-1:]:
+        if math.prod(value.shape[:-1]) != len(weights):
             break
-        if not value.exponentiated and distributions.tensor_of(value) is not None:
+        if value.size == weights.numel() and not value.exponentiated and distributions.tensor_of(value) is not None:
             earliest = value
         if value.order is not None or (value.name == "scatter" and _sorted_from(chain[chain.index(value) + 1 :])):
             break  # anything earlier is in another order
@@ -91,30 +92,30 @@ def _undo_sorting(draw: Draw, chain: list[Value], chosen: Tensor) -> None:
     draw.rows.vocabulary = ordered.inputs[0].shape[-1]
 
 
-def follow_race(op: Op, args: tuple[Any, ...], result: Value) -> None:
+def follow_race(op: Op, result: Value) -> None:
     """Mark a tensor in which a distribution has just met random numbers: Gumbel-max, or an inverse CDF."""
     result.race = next((parent.race for parent in op.inputs if parent.race), None)
-    if result.race:
+    policy = next((parent for parent in op.inputs if parent.wide and parent.shape and not parent.noisy), None)
+    noise = next((parent for parent in op.inputs if parent.noisy and parent.floating), None)
+    tensor = distributions.tensor_of(policy) if policy and (noise or op.name == "gumbel_softmax") else None
+    if result.race or policy is None or tensor is None:
         return
-    if op.name == "gumbel_softmax" and op.inputs[0].wide:
-        result.race = (args[0].detach().float().softmax(-1), op.inputs[0])
-        return
-    policies = [parent for parent in op.inputs if parent.wide and parent.shape and not parent.noisy]
-    noises = [parent for parent in op.inputs if parent.noisy and parent.floating]
-    tensor = distributions.tensor_of(policies[0]) if policies and noises else None
-    if tensor is None:
-        return
-    policy = policies[0]
     if op.name in _THRESHOLDS:
         total = next((value for value in distributions.chain(policy) if value.name == "cumsum"), None)
         if total is not None:
             terms = distributions.tensor_of(total.inputs[0])
             if terms is None or terms.numel() != tensor.numel():
                 terms = tensor.diff(prepend=torch.zeros_like(tensor[..., :1]))
-            result.race = (terms.reshape(tensor.shape), total.inputs[0])
-    elif op.name in ("add", "sub", "div") and _is_exponential_noise(noises[0]):
-        weights = tensor if op.name == "div" else tensor.float().softmax(-1)
-        result.race = (weights.expand(result.shape), policy)
+            result.race = Race("inverse CDF", terms.reshape(tensor.shape), total.inputs[0])
+    elif noise is None or (op.name in ("add", "sub", "div") and _is_exponential_noise(noise)):
+        if op.name == "div":
+            result.race = Race("an exponential race", tensor, policy)
+        else:  # Gumbel noise on logits is a softmax in effect, so put one on the tape
+            softmax = Op("softmax", None, (), {}, [policy], op.site)
+            origin = Value(
+                None, policy.shape, True, softmax, source=policy.source, exponentiated=True, last_draw=policy.last_draw
+            )
+            result.race = Race("Gumbel-max", tensor.float().softmax(-1), origin)
 
 
 def _is_exponential_noise(noise: Value) -> bool:
@@ -136,7 +137,7 @@ def recognise(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], drawn: Tens
     if op.name not in _FINISHERS:
         return None
     if result.race is not None:
-        return _finish_race(op, drawn, result)
+        return _finish_race(op, drawn, result, result.race)
     if (
         op.name in ("argmax", "max")
         and origin.wide
@@ -149,21 +150,10 @@ def recognise(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], drawn: Tens
     return None
 
 
-def _finish_race(op: Op, drawn: Tensor, result: Value) -> Draw | None:
-    assert result.race is not None
-    weights, origin = result.race
-    compared = op.inputs[0].shape if op.name not in _THRESHOLDS else weights.shape
+def _finish_race(op: Op, drawn: Tensor, result: Value, race: Race) -> Draw | None:
+    compared = op.inputs[0].shape if op.name not in _THRESHOLDS else race.weights.shape
     for value in ancestors([result], lambda value: value.race is None):
         value.race = None
-    if compared[-1:] != weights.shape[-1:]:
+    if compared[-1:] != race.weights.shape[-1:] or drawn.numel() % math.prod(compared[:-1]):
         return None
-    weights = weights.expand(compared)
-    if drawn.numel() % (weights.numel() // weights.shape[-1]):
-        return None
-    by_cdf = not op.inputs[0].floating or op.name in _THRESHOLDS or op.inputs[0].name in kinds.CASTS
-    draw = describe("inverse CDF" if by_cdf else "Gumbel-max", weights, origin, drawn)
-    if not by_cdf and not origin.exponentiated and op.inputs[0].name != "div":
-        # Gumbel noise on logits is a softmax in effect, though none was computed.
-        draw.weights = Value(None, origin.shape, True, op=op, source=origin.source, exponentiated=True)
-        draw.weights.last_draw = origin.last_draw
-    return draw
+    return describe(race.method, race.weights.expand(compared), race.origin, drawn)

@@ -39,6 +39,7 @@ class OptimizerWatch:
         self._applied: dict[int, int] = {}  # gradients as the last step left them
         self._running: tuple[Optimizer, Step, dict[int, int]] | None = None
         self._by_hand: Step | None = None
+        self._returned: dict[int, Tensor] = {}  # by `autograd.grad`, which leaves `.grad` alone
         self._ascent = 0.0
         self._pending = False  # a backward pass that no step has followed
         self._dropped = False
@@ -63,7 +64,9 @@ class OptimizerWatch:
             result = func(*args, **kwargs)
         with recorder.quietly():
             self._pending, self._by_hand = True, None
-            gradients = [p.grad for p in self._book.trainable().values()] if accumulates else leaves(result)
+            gradients = [p.grad for p in self._book.trainable().values()] if accumulates else list(leaves(result))
+            wanted = [] if accumulates else leaves(argument(args, kwargs, 1, "inputs"))
+            self._returned = {p.data_ptr(): g for p, g in zip(wanted, gradients, strict=False) if g is not None}
             totals = [gradient.sum(dtype=torch.float32) for gradient in gradients if gradient is not None]
             for event in events:
                 event.finite_gradients = all(math.isfinite(total) for total in totals)
@@ -136,7 +139,7 @@ class OptimizerWatch:
         with self._recorder.quietly():
             for tensor in leaves(args[0]) if self._pending or self._by_hand else ():
                 parameter = self._book.at(tensor.data_ptr())
-                if parameter is not None and parameter.requires_grad and self._was_trained(parameter):
+                if parameter is not None and self._returned.get(tensor.data_ptr(), parameter.grad) is not None:
                     trained.append((tensor.data_ptr(), parameter, sample(parameter)))
         result = func(*args, **kwargs)
         with self._recorder.quietly():
@@ -144,9 +147,6 @@ class OptimizerWatch:
             for address, parameter, before in trained:
                 self._note_hand_update(address, parameter, before)
         return result
-
-    def _was_trained(self, parameter: Tensor) -> bool:
-        return parameter.grad is not None or not any(p.grad is not None for p in self._book.trainable().values())
 
     def _note_hand_update(self, address: int, parameter: Tensor, before: Tensor) -> None:
         if self._by_hand is None:
@@ -157,13 +157,11 @@ class OptimizerWatch:
         step.held.add(address)
         if bool(change.any()):
             step.moved.add(address)
-        if parameter.grad is None:
+        gradient = self._returned.get(address, parameter.grad)
+        if gradient is not None and bool(sample(gradient).any()):
             step.with_gradient.add(address)
-            step.ascends = None  # the gradient came from `autograd.grad`, so its direction is not at hand
-        elif gradients := _gradient_digests({self._book.register(parameter): parameter}):
-            step.with_gradient.add(address)
-            self._applied.update(gradients)
-            self._ascent += float(change @ sample(parameter.grad))
+            self._applied.update(_gradient_digests({address: parameter}))
+            self._ascent += float(change @ sample(gradient))
             step.ascends = self._ascent > 0
 
     def watch_clipping(self, clip: Callable[..., Any]) -> Callable[..., Any]:

@@ -128,7 +128,7 @@ class Recorder:
         self._after(Optimizer, "zero_grad", lambda _: watch.cleared())
         self._after(torch.nn.Module, "zero_grad", lambda _: watch.cleared())
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
-            for name in ("clip_grad_norm_", "clip_grad_value_"):
+            for name in {"clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"} & vars(owner).keys():
                 self._wrap(owner, name, watch.watch_clipping)
         for name in ("__init__", "_validate_sample"):
             self._wrap(torch.distributions.Distribution, name, functools.partial(families.skip_validation, self))

@@ -67,7 +67,7 @@ class Value:
     last_draw: int = 0  # the time of the latest draw that it depends on
     pick: Pick | None = None
     draw: Draw | None = None
-    race: tuple[Tensor, Value] | None = None  # a hand-made sampler under way: its weights, and their value
+    race: Race | None = None
     order: Value | None = None  # for sorted entries, where each came from
     live: Callable[[], Tensor | None] | None = None  # the script's own tensor, while it exists
     hot_in: int = 0  # the network pass inside which it is being followed
@@ -128,6 +128,15 @@ class Draw:
 
 
 @dataclass(eq=False, slots=True)
+class Race:
+    """A hand-made sampler under way: a distribution has met random numbers, and no winner is chosen yet."""
+
+    method: str
+    weights: Tensor
+    origin: Value
+
+
+@dataclass(eq=False, slots=True)
 class Pick:
     """The selection of one vocabulary entry per position: how tokens get their scores."""
 
@@ -161,7 +170,7 @@ class Step:
     with_gradient: set[int]
     moved: set[int]
     learning_rate: float | None = None
-    ascends: bool | None = False
+    ascends: bool = False
     repeated: frozenset[int] = frozenset()  # parameters whose gradient the last step applied too
     created: Site | None = None
     time: int = field(default_factory=tick)
@@ -203,6 +212,15 @@ def ancestors(roots: Iterable[Value], stop: Callable[[Value], bool] | None = Non
                 seen.add(parent)
                 pending.append(parent)
     return sorted(seen, key=lambda value: value.time)
+
+
+def descendants(values: list[Value], roots: Iterable[Value], floats_only: bool = True) -> set[Value]:
+    """`roots`, and those of `values` (oldest first) that were computed from them."""
+    found = set(roots)
+    for value in values:
+        if (value.floating or not floats_only) and not found.isdisjoint(value.inputs):
+            found.add(value)
+    return found
 
 
 def same_weights(first: Source | None, second: Source | None) -> bool | None:

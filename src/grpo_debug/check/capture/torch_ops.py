@@ -215,7 +215,7 @@ class TorchTap(TorchFunctionMode):
                 self._recorder.note_ranking(args[0], op.inputs[0], result[1], value)
                 return
         if op.name in ("argmax", "max") or value.noisy or any(p.race or p.noisy for p in op.inputs):
-            draws.follow_race(op, args, value)
+            draws.follow_race(op, value)
             last = result[-1] if isinstance(result, tuple) else result
             draw = draws.recognise(op, args, kwargs, last, value) if isinstance(last, Tensor) else None
             if draw is not None:

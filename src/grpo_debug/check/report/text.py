@@ -29,13 +29,16 @@ def printable(text: str) -> str:
 
 
 def show(report: Report, console: Console, verbose: bool = False) -> None:
-    for finding in report.findings:
-        _show_finding(finding, console)
-    if report.crash:
-        _show_crash(report, console)
-    for part in _sections(report, verbose):
-        console.print(part)
-    console.print(_summary(report))
+    with console.capture() as captured:
+        for finding in report.findings:
+            _show_finding(finding, console)
+        if report.crash:
+            _show_crash(report, console)
+        for part in _sections(report, verbose):
+            console.print(part)
+        console.print(_summary(report))
+    # Tables pad their lines with spaces, which would follow the report into every paste.
+    console.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
 
 
 def _show_finding(finding: Finding, console: Console) -> None:
@@ -56,10 +59,9 @@ def _show_frame(main: Location, related: list[Location], style: str, console: Co
         by_file[place.file].append(place)
     for file, places in by_file.items():
         lines = [Text.assemble((f"{' ' * width}--> ", _FRAME), printable(f"{shorten(file)}:{places[0].line}"))]
-        sources = {place.line: linecache.getline(file, place.line).rstrip() for place in places}
-        indent = min(len(source) - len(source.lstrip()) for source in sources.values())
         for place in sorted(places, key=lambda place: place.line):
-            source = sources[place.line]
+            source = linecache.getline(file, place.line).rstrip()
+            indent = len(source) - len(source.lstrip())
             start, length = _span(source, place)
             marks = ("^" if place is main else "-") * length
             lines.append(

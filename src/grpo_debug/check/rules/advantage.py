@@ -76,7 +76,10 @@ def missing_epsilon(run: Run) -> Fault | None:
 def _baselines(run: Run) -> list[list[Sample]]:
     found = [members for rollout in run.rollouts for members in groups.of(rollout).baselines]
     slots = run.typical.probe.slots
-    require(found and (slots == -2).sum() <= 0.1 * (slots >= 0).sum(), "the advantages could not be traced to single samples")
+    require(
+        found and (slots == -2).sum() <= 0.1 * (slots >= 0).sum(),
+        "the advantages could not be traced to single samples",
+    )
     return found
 
 
@@ -115,7 +118,9 @@ def tied_group_noise(run: Run) -> Fault | None:
 )
 def wrong_grouping(run: Run) -> Fault | None:
     _baselines(run)
-    require(any(groups.of(rollout).by_pool for rollout in run.rollouts) or _centred_by_prompt(run), "no baseline was seen")
+    require(
+        any(groups.of(rollout).by_pool for rollout in run.rollouts) or _centred_by_prompt(run), "no baseline was seen"
+    )
     require(
         any(groups.of(rollout).by_prompt for rollout in run.rollouts), "the samples' prompts could not be told apart"
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from grpo_debug.check.analysis import structure
 from grpo_debug.check.analysis.penalty import Penalty
 from grpo_debug.check.analysis.run import Run, Update
-from grpo_debug.check.capture.tape import same_weights
+from grpo_debug.check.capture.tape import descendants, same_weights
 from grpo_debug.check.rules import passes, places
 from grpo_debug.check.rules.base import Family, Fault, Place, first, require
 
@@ -35,8 +35,8 @@ def _reference(update: Update, penalty: Penalty) -> list[Place]:
 
 def _term(update: Update, penalty: Penalty) -> list[Place]:
     values = update.structure.values
-    carried = structure.descendants(values, [penalty.place])
-    weighted = structure.descendants(values, [advantage.value for advantage in update.structure.advantages])
+    carried = descendants(values, [penalty.place])
+    weighted = descendants(values, [advantage.value for advantage in update.structure.advantages])
     joined = first(value for value in values if value in carried and value in weighted and value.name in ("add", "sub"))
     return [(penalty.place, "the KL term"), (joined, "joins the loss here")]
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from grpo_debug.check.analysis import failures, numerics, structure
+from grpo_debug.check.analysis import failures, numerics
 from grpo_debug.check.analysis.run import Run, Update
-from grpo_debug.check.capture.tape import Step, same_weights
+from grpo_debug.check.capture.tape import Step, ancestors, descendants, same_weights
 from grpo_debug.check.rules import places
 from grpo_debug.check.rules.base import Family, Fault, Place, first, plural, require, require_rollout
 
@@ -106,8 +106,8 @@ def _why_still(update: Update, steps: list[Step]) -> tuple[str, list[Place], str
 
 def _cut_off(update: Update) -> Fault:
     found = update.structure
-    scored = structure.descendants(found.values, found.scores)
-    used = {parent for product in found.products for parent in structure.ancestors([product])}
+    scored = descendants(found.values, found.scores)
+    used = {parent for product in found.products for parent in ancestors([product])}
     cut = first(
         v
         for v in found.values

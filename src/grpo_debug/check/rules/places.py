@@ -6,13 +6,12 @@ from collections.abc import Collection
 
 import numpy as np
 
-from grpo_debug.check.analysis import structure
 from grpo_debug.check.analysis.advantages import Advantage, data_parents
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.run import Update
 from grpo_debug.check.capture import distributions, kinds
 from grpo_debug.check.capture.sites import Site
-from grpo_debug.check.capture.tape import Value, ancestors
+from grpo_debug.check.capture.tape import Value, ancestors, descendants
 
 
 def _line(site: Site | None) -> tuple[str, int] | None:
@@ -41,7 +40,7 @@ def caller(update: Update, other: Value) -> Site | None:
 def in_loss(update: Update, names: Collection[str], roots: list[Value] | None = None) -> list[Value]:
     """The operations of these kinds between the scores, or `roots`, and the loss."""
     values = update.structure.values
-    following = structure.descendants(values, roots or update.structure.scores)
+    following = descendants(values, roots or update.structure.scores)
     return [value for value in values if value in following and value.name in names]
 
 
@@ -50,7 +49,7 @@ def product(update: Update) -> Value | None:
 
 
 def reduction(update: Update) -> Value | None:
-    return next(iter(in_loss(update, ("mean", "sum", "nanmean"), update.structure.products)), None)
+    return next(iter(in_loss(update, ("mean", "sum", "nanmean", "einsum"), update.structure.products)), None)
 
 
 def made(value: Value) -> Value:
@@ -65,11 +64,11 @@ def made(value: Value) -> Value:
 def mask(update: Update) -> tuple[Value | None, Value | None]:
     """Where the loss mask is made, and where it is applied."""
     values = update.structure.values
-    scored = structure.descendants(values, update.structure.scores)
-    weighted = structure.descendants(values, [advantage.value for advantage in update.structure.advantages], False)
-    for value in reversed(in_loss(update, ("mul", "where", "masked_fill", "getitem", "masked_select"))):
+    scored = descendants(values, update.structure.scores)
+    weighted = descendants(values, [advantage.value for advantage in update.structure.advantages], False)
+    for value in reversed(in_loss(update, ("mul", "where", "masked_fill", "getitem", "masked_select", "einsum", "dot"))):
         for parent in value.inputs:
-            usable = parent not in scored and parent not in weighted and parent.size > 1 and parent.data is not None
+            usable = parent not in scored and parent not in weighted and value.pick is None and parent.size > 1 and parent.data is not None
             if usable and np.isin(as_array(parent.data), (0, 1)).all():
                 return made(parent), value
     return None, None

@@ -68,7 +68,7 @@ def update_within_batch(run: Run) -> Fault | None:
     drift = max(map(_drift, late))
     return Fault(
         "the policy is updated before the rollout is used up",
-        f"Up to {plural(steps, 'optimizer step')} came between drawing a sample and training on it, and |ratio - 1| reached {drift:.3g}.",
+        f"Samples were trained on {plural(steps, 'optimizer step')} after they were drawn, when |ratio - 1| had reached {drift:.3g}.",
         {"steps_before_last_use": steps, "largest_ratio_departure": drift},
         [
             (late[0].steps_since_draw[0].site, "this step"),
@@ -348,7 +348,6 @@ def objective_sign(run: Run) -> Fault | None:
     unit = update.probe.unit
     require(unit.any(), "no gradient reaches the scores")
     step = first(step for each in run.updates for step in each.policy_steps if step.with_gradient)
-    require(step is None or step.ascends is not None, "the direction of the hand-written update was not seen")
     centring = update.structure.advantages[0].centring
     reversed_centring = centring is not None and centring.sign < 0
     ascends = bool(step and step.ascends)

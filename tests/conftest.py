@@ -1,0 +1,14 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("harness")
+
+# A fault in the checker must fail a test, not turn into "not checked".
+os.environ.update(GRPO_DEBUG_STRICT="1", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", COLUMNS="200")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")

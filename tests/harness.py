@@ -1,0 +1,96 @@
+"""Runs the checker on scripts, and reads folders of cases.
+
+A folder holds one correct script, `trainer.py`, and changes to it in `cases.toml`:
+
+    [[case]]
+    name = "no-epsilon"
+    edits = [["(std + 1e-4)", "std"]]     # each old text occurs exactly once
+    expect.missing-epsilon = ["/ std"]    # a check that must fire, and text on a line that it must name
+    passes = ["no-baseline"]              # checks that must be passed, not merely quiet
+    allow = ["non-finite"]                # other findings that are true of this case
+    flags = ["--on-policy"]
+"""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tomllib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from grpo_debug.check import request as protocol
+from grpo_debug.check.model import Report
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "grpo_debug"]
+
+# Importing torch takes longer than checking a small script, so the scripts' processes are forked from one that has it.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["torch._dynamo", "grpo_debug.check.child", "harness"])
+
+
+@dataclass
+class Case:
+    name: str
+    source: str
+    expect: dict = field(default_factory=dict)
+    passes: list = field(default_factory=list)
+    allow: list = field(default_factory=list)
+    flags: list = field(default_factory=list)
+
+
+def edit(source, *edits):
+    for old, new in edits:
+        assert source.count(old) == 1, f"{old!r} occurs {source.count(old)} times"
+        source = source.replace(old, new)
+    return source
+
+
+def load_cases(parent):
+    cases = []
+    for folder in sorted(path.parent for path in parent.glob("*/cases.toml")):
+        clean = (folder / "trainer.py").read_text()
+        cases.append(Case(f"{folder.name}/clean", clean))
+        for entry in tomllib.loads((folder / "cases.toml").read_text())["case"]:
+            name, edits = entry.pop("name"), entry.pop("edits")
+            cases.append(Case(f"{folder.name}/{name}", edit(clean, *edits), **entry))
+    return cases
+
+
+def _child(folder):
+    from grpo_debug.check import child
+
+    os.chdir(folder)
+    child.main(folder)
+
+
+def check_source(folder, source, **options):
+    """The report on `source`, from the real child process but without the command line around it."""
+    (folder / "train.py").write_text(source)
+    (folder / protocol.REQUEST_FILE).write_text(json.dumps(asdict(protocol.Request("train.py", **options))))
+    process = _processes.Process(target=_child, args=(folder,))
+    process.start()
+    process.join(300)
+    process.kill()
+    return Report.from_json(json.loads((folder / protocol.REPORT_FILE).read_text()))
+
+
+def assert_case(case, folder, places=1):
+    """`places` is how many of a finding's first locations may hold the expected line."""
+    report = check_source(folder, case.source, on_policy="--on-policy" in case.flags)
+    assert report.ending in ("stopped", "finished"), report.crash
+    findings = {finding.check: finding for finding in report.findings if finding.level != "note"}
+    assert findings.keys() - set(case.allow) == case.expect.keys() - set(case.allow)
+    lines = case.source.splitlines()
+    for check, marks in case.expect.items():
+        named = [findings[check].location, *findings[check].related][:places]
+        named = [lines[place.line - 1] for place in named if Path(place.file).name == "train.py"]
+        assert any(mark in line for mark in marks for line in named), named
+    required = case.passes if case.expect else [*case.passes, "sampled-from-logits", "objective-sign"]
+    assert not set(required) - set(report.passed), report.not_checked
+
+
+def run_command(folder, *args, **options):
+    return subprocess.run([*COMMAND, *args], cwd=folder, capture_output=True, text=True, timeout=300, **options)
