@@ -94,7 +94,8 @@ class Watch:
             periods = self._run.periods
             if not any(period.draws for period in periods):
                 remarks.append(
-                    "The script never sampled from a policy. Does it need arguments to start training? Pass them after `--`."
+                    "The script never sampled from a policy. Does it need arguments to start training? "
+                    "Pass them after `--`."
                 )
             elif not any(period.backwards for period in periods):
                 remarks.append("The script sampled, but no backward pass followed.")

@@ -204,7 +204,8 @@ def _origin(factor: Value) -> Value:
 def first_rewards(advantages: list[Advantage]) -> set[Value]:
     """The rewards where they first appear, before any copying, regrouping or filtering."""
     centrings = [advantage.centring for advantage in advantages if advantage.centring]
-    shared = {value for found in (*advantages, *centrings) for value in found.shared}
+    shared = {value for advantage in advantages for value in advantage.shared}
+    shared |= {value for centring in centrings for value in centring.shared}
     centred = {centring.result for centring in centrings}
     shared -= descendants(ancestors(shared, lambda value: value in centred), centred)
     for centring in centrings:  # among floats, the rewards of samples that were not trained on count as well

@@ -88,7 +88,8 @@ def of(rollout: Rollout) -> Groups:
                 bool(matches.sure[tokens[0]]),
                 bool(matches.exact[tokens].all()),
             )
-        constant += matches.draw[(matches.draw >= 0) & (probe.slots == -1)].tolist()
+        if update.structure.guessed or probe.unit.any() or not update.has_signal:
+            constant += matches.draw[(matches.draw >= 0) & (probe.slots == -1)].tolist()
 
     samples = sorted(found.values(), key=lambda sample: (sample.advantage.value.time, sample.element))
     _assign_pools(samples)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -47,7 +49,7 @@ def _is_mask(value: Value) -> bool:
     return str(getattr(value.data, "dtype", "")).endswith("bool") or (value.wide and value.draw is None)
 
 
-def _looked_up_ranks(value: Value, overrides: dict[Value, object]) -> Value | None:
+def _looked_up_ranks(value: Value, overrides: dict[Value, Any]) -> Value | None:
     """`sorted_ids.gather(-1, rank)`: the draw that turns into a token here."""
     if value.name not in ("gather", "take_along_dim", "getitem") or len(value.inputs) < 2:
         return None

@@ -14,7 +14,7 @@ import numpy as np
 
 from grpo_debug.check.analysis import lineage
 from grpo_debug.check.analysis.replay import UnknownError
-from grpo_debug.check.analysis.sequences import Sequences, input_rows, inputs_of
+from grpo_debug.check.analysis.sequences import Sequences, favourites, input_rows, inputs_of
 from grpo_debug.check.capture.tape import Array, Source, Value
 
 # What speaks for lining a scored row up with a sequence, beside 1 for each equal token.
@@ -107,6 +107,19 @@ def _time_steps(parts: list[tuple[Value, Array]], slot: Array) -> int:
     return len(parts)
 
 
+def _favourites(score: Value) -> Array:
+    pick = score.pick
+    if pick is None or pick.rows is None or pick.row is None:
+        return np.full(score.size, -1)
+    return np.asarray(favourites(pick.rows)[pick.row.flatten().cpu().numpy()])
+
+
+def _adjacent(entries: Array, draws: Array, following: Array) -> int:
+    """How many pairs are followed by a pair of the next entry and the following draw."""
+    width = len(following) + 2
+    return int(np.isin((entries + 1) * width + following[draws], entries * width + draws).sum())
+
+
 @dataclass(eq=False)
 class _Run:
     """A stretch of a scored row that lines up with a stretch of one drawn sequence."""
@@ -122,6 +135,7 @@ class _Aligner:
         self._sequences, self._matches, self._tolerance = sequences, matches, tolerance
         self._tokens, self._wanted = scored.token, scored.wanted
         self._values = np.stack([scored.logp, scored.old_logp])
+        self._favourites = np.concatenate([_favourites(score) for score in scored.scores])
         self._used = np.zeros(len(sequences), dtype=bool)
         self._states: dict[tuple[bytes, int], list[int]] = defaultdict(list)
         self._last = -1
@@ -153,7 +167,7 @@ class _Aligner:
             return False
         for entry, found in zip(span[wanted].tolist(), options, strict=True):
             if found:
-                following = self._sequences.next[self._last]
+                following = int(self._sequences.next[self._last])
                 free = [draw for draw in found if not self._used[draw]] or found
                 self._last = following if following in free else free[0]
                 self._take(entry, self._last, True)
@@ -177,8 +191,14 @@ class _Aligner:
                 trained *= (long or resumes or another) and not self._used[run.draws[free]].any()
             if not trained:
                 continue
+            alike = (
+                not sequences.autoregressive
+                and (self._favourites[run.targets] == sequences.favourites[run.draws]).all()
+            )
             home = start if home < 0 else home
-            self._take(run.targets[free], run.draws[free], run.in_context if prompted else bool(run.agreeing or long))
+            self._take(
+                run.targets[free], run.draws[free], run.in_context if prompted else bool(run.agreeing or long or alike)
+            )
             if (matched[row][self._wanted[row]] >= 0).all():
                 return
 
@@ -188,8 +208,11 @@ class _Aligner:
         if not len(entries):
             return
         lane, place = sequences.start, sequences.position
-        if not sequences.position.any():  # single draws: their order is all there is to follow
-            lane, place = np.zeros_like(lane), lane
+        if not sequences.autoregressive:
+            entries, draws = self._plausible(row, entries, draws)
+            flat = np.arange(len(sequences))  # single draws may be scored call by call, or row by row over calls
+            by_call, by_row = (_adjacent(entries, draws, following) for following in (flat + 1, sequences.next))
+            lane, place = (np.zeros_like(lane), flat) if by_call >= by_row else (lane, place)
         order = np.lexsort((entries, place[draws] - entries, lane[draws]))
         entries, draws = entries[order], draws[order]
         distance = np.nanmin(np.abs(self._values[:, row[entries]] - sequences.logp[draws]), axis=0)
@@ -213,6 +236,14 @@ class _Aligner:
         for run in np.argsort(-(merits + _SAME_CONTEXT * in_context)):
             part = slice(bounds[run], bounds[run + 1])
             yield _Run(row[entries[part]], draws[part], int(agrees[part].sum()), bool(in_context[run]))
+
+    def _plausible(self, row: Array, entries: Array, draws: Array) -> tuple[Array, Array]:
+        """Only pairs with the same log-prob, or else the same favourite tokens, if nearly every token has one."""
+        close = (np.abs(self._values[:, row[entries]] - self._sequences.logp[draws]) < self._tolerance).any(0)
+        for keep in (close, self._favourites[row[entries]] == self._sequences.favourites[draws]):
+            if len(np.unique(entries[keep & self._wanted[row[entries]]])) >= 0.95 * self._wanted[row].sum():
+                return entries[keep], draws[keep]
+        return entries, draws
 
     def _pairs(self, row: Array) -> tuple[Array, Array]:
         """Every place in the row, with every draw of the same token; of the same log-prob, if the token is hidden."""

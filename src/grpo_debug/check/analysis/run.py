@@ -104,7 +104,7 @@ class Update:
         calls = self.sequences.call[self.matches.draw[self.drawn]]
         pairs, inverse = np.unique(np.stack([self.owner[self.drawn], calls]), axis=1, return_inverse=True)
         same = [self._unchanged(self.structure.scores[owner], self.sequences.calls[call]) for owner, call in pairs.T]
-        return self.drawn[np.array(same, dtype=bool)[inverse.ravel()]]
+        return np.asarray(self.drawn[np.array(same, dtype=bool)[inverse.ravel()]])
 
     def _unchanged(self, score: Value, call: Draw) -> bool:
         same = same_weights(score.source, call.source)

@@ -9,7 +9,7 @@ import numpy as np
 
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.capture.draws import RANKED
-from grpo_debug.check.capture.tape import Array, Draw, Source
+from grpo_debug.check.capture.tape import Array, Draw, Rows, Source
 
 _SAME_DISTRIBUTION = 2e-5
 
@@ -137,10 +137,24 @@ class Sequences:
         return found
 
     @cached_property
+    def favourites(self) -> Array:
+        known = (
+            np.full(len(c.tokens), -2) if c.rows is None else favourites(c.rows)[c.row.cpu().numpy()]
+            for c in self.calls
+        )
+        return np.concatenate(list(known))
+
+    @cached_property
     def by_token(self) -> dict[int, Array]:
         order = np.argsort(self.token, kind="stable")
         tokens, starts = np.unique(self.token[order], return_index=True)
         return dict(zip(tokens.tolist(), np.split(order, starts[1:]), strict=True))
+
+
+def favourites(rows: Rows) -> Array:
+    """A number for each row's likeliest tokens in order, which no temperature changes."""
+    ids = rows.ids[:, :4].cpu().numpy()
+    return np.asarray(ids @ (8191 ** np.arange(ids.shape[1])))
 
 
 def input_rows(inputs: Array, count: int) -> Array | None:

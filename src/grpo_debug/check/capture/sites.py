@@ -79,7 +79,9 @@ class Site:
 
     def apart_from(self, other: Site | None) -> Site:
         """Without the innermost frames that `other` has too: for two calls of one helper, this one's caller."""
-        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(self.user, other.user if other else ()))
+        shared = itertools.takewhile(
+            lambda pair: pair[0] == pair[1], zip(self.user, other.user if other else (), strict=False)
+        )
         return Site(self.user[len(list(shared)) :] or self.user, self.library)
 
     def library_location(self) -> Location | None:

@@ -13,10 +13,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from grpo_debug.check.model import Finding, Location, RatioTrace, Report
+from grpo_debug.check.model import Finding, Level, Location, RatioTrace, Report
 from grpo_debug.check.report.paths import shorten
 
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_STYLES: dict[Level, str] = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _FRAME = "blue"
 _MOST_TRACE_ROWS = 16
 _TRACEBACK_LINES = 14
@@ -90,7 +90,7 @@ def _show_crash(report: Report, console: Console) -> None:
     crash = report.crash
     assert crash is not None
     headline = {
-        "timed-out": "the script was stopped at the time limit. If it is only slow, raise --timeout or lower --rollouts",
+        "timed-out": "the script was stopped at the time limit. If it is only slow, raise --timeout",
         "interrupted": "interrupted",
     }.get(report.ending, f"the script failed: {crash.error}")
     console.print(Text(printable(headline), "bold red"))

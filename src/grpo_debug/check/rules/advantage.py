@@ -159,7 +159,8 @@ def advantage_misaligned(run: Run) -> Fault | None:
         shapes = " and ".join(str(list(parent.shape)) for parent in blend.inputs)
         return Fault(
             "every sample is multiplied by every advantage",
-            f"Shapes {shapes} broadcast to {list(blend.shape)}, so each token gets a sum of advantages, which is about 0.",
+            f"Shapes {shapes} broadcast to {list(blend.shape)}, so each token gets a sum of "
+            "advantages, which is about 0.",
             {"shapes": [list(parent.shape) for parent in blend.inputs]},
             [(blend, "broadcast here"), (alignment.last_move(update), "the advantages")],
         )
@@ -180,7 +181,8 @@ def advantage_misaligned(run: Run) -> Fault | None:
             shuffle = alignment.lone_shuffle(rollout.updates[0])
             return Fault(
                 "samples get the advantages of other samples",
-                f"{moved.count} of {moved.total} samples get an advantage from another place in the batch: {moved.sign}.",
+                f"{moved.count} of {moved.total} samples get an advantage from another place in the "
+                f"batch: {moved.sign}.",
                 {"misplaced": moved.count, "samples": moved.total},
                 [
                     (shuffle, "this order is applied to only one of them"),
@@ -226,7 +228,7 @@ def no_baseline(run: Run) -> Fault | None:
         require(
             not any(map(alignment.per_token, run.rollouts)), "the advantages are per token, and no centring was seen"
         )
-    everything = [[sample for sample in groups.of(rollout).samples] for rollout in run.rollouts]
+    everything = [groups.of(rollout).samples for rollout in run.rollouts]
     off = _off_centre(baselines or everything)
     if off < 0.15 or not (
         advantage.centring or alignment.has_prompts(run.rollouts[0]) or _off_centre(everything) > 0.15

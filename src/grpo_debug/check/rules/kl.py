@@ -52,7 +52,8 @@ def _is_samplers_own(update: Update, penalty: Penalty) -> bool:
     wrong="The penalty is against the old policy, refreshed every rollout, not a frozen reference.",
     effect="It is 0 at the start of every rollout, so it only slows the drift and never bounds it. "
     "Nothing holds the policy near the model that it started from.",
-    fix="Keep a frozen copy of the starting policy, `copy.deepcopy(policy).requires_grad_(False)`, and take the KL against that.",
+    fix="Keep a frozen copy of the starting policy, `copy.deepcopy(policy).requires_grad_(False)`, and take "
+    "the KL against that.",
 )
 def kl_to_old(run: Run) -> Fault | None:
     for update, penalty in _penalties(run):
@@ -121,7 +122,8 @@ def reference_not_frozen(run: Run) -> Fault | None:
 @FAMILY.rule(
     "wrong-reference",
     "warning",
-    wrong="Before any update, the reference is not the policy: another initialisation, or the base model under a trained adapter.",
+    wrong="Before any update, the reference is not the policy: another initialisation, or the base model under "
+    "a trained adapter.",
     effect="From the first step the penalty drags the policy towards another model, whatever the reward says.",
     fix="Copy the reference from the policy once that is loaded and warmed up, just before the RL phase.",
     masked_by=("dropout-active", "not-a-logprob"),
@@ -155,7 +157,8 @@ def _judged(run: Run) -> list[tuple[Update, Penalty]]:
     "error",
     wrong="The penalty has no gradient, or none in expectation.",
     effect="The KL shows in the logged loss and restrains nothing.",
-    fix="With `d = ref_logp - logp` and `logp` attached, use `d.exp() - d - 1`. The plain log-ratio works only inside the reward.",
+    fix="With `d = ref_logp - logp` and `logp` attached, use `d.exp() - d - 1`. The plain log-ratio works only "
+    "inside the reward.",
 )
 def kl_no_effect(run: Run) -> Fault | None:
     for update, penalty in _judged(run):
@@ -165,7 +168,8 @@ def kl_no_effect(run: Run) -> Fault | None:
         if penalty.effect == "zero-mean":
             return Fault(
                 "the KL term is a plain log-ratio, whose gradient is 0 on average",
-                "Replayed with the reference moved away, its gradient stayed the same: it does not depend on the reference.",
+                "Replayed with the reference moved away, its gradient stayed the same: it does not "
+                "depend on the reference.",
                 {"coefficient": penalty.coefficient},
                 _term(update, penalty),
             )

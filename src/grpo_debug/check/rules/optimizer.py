@@ -34,10 +34,11 @@ def stale_gradients(run: Run) -> Fault | None:
         if stale or again:
             return Fault(
                 "gradients are not cleared between optimizer steps",
-                f"{plural(len(stale or step.with_gradient), 'parameter tensor')} still held the gradient of the step before.",
+                f"{plural(len(stale or step.with_gradient), 'parameter tensor')} still held the gradient "
+                "of the step before.",
                 {"parameters": len(stale or step.with_gradient)},
                 [
-                    (again and again.site, "steps again"),
+                    (again.site if again else None, "steps again"),
                     (backward.site, "adds to the old gradient"),
                     (step.site, "applies both"),
                 ],
@@ -54,7 +55,8 @@ def stale_gradients(run: Run) -> Fault | None:
     "error",
     wrong="There is signal, but the policy's weights do not move.",
     effect="The run samples, scores and logs, and the policy learns nothing from the reward.",
-    fix="Build the optimizer from the trained model's parameters, and go `backward()`, `step()`, `zero_grad()`, in that order.",
+    fix="Build the optimizer from the trained model's parameters, and go `backward()`, `step()`, "
+    "`zero_grad()`, in that order.",
     masked_by=("old-logprob-attached", "advantage-misaligned"),
 )
 def no_update(run: Run) -> Fault | None:
@@ -160,7 +162,8 @@ def grad_clip_misplaced(run: Run) -> Fault | None:
     "error",
     wrong="A NaN or inf reached the loss or a gradient.",
     effect="One such step ruins every weight. If such steps are skipped, those batches teach nothing.",
-    fix="Mend the operation where it begins. Masking afterwards does not help the gradient, as 0 times inf is NaN: mask its input.",
+    fix="Mend the operation where it begins. Masking afterwards does not help the gradient, as 0 times inf is "
+    "NaN: mask its input.",
     needs_rollout=False,
 )
 def non_finite(run: Run) -> Fault | None:

@@ -66,9 +66,17 @@ def mask(update: Update) -> tuple[Value | None, Value | None]:
     values = update.structure.values
     scored = descendants(values, update.structure.scores)
     weighted = descendants(values, [advantage.value for advantage in update.structure.advantages], False)
-    for value in reversed(in_loss(update, ("mul", "where", "masked_fill", "getitem", "masked_select", "einsum", "dot"))):
+    for value in reversed(
+        in_loss(update, ("mul", "where", "masked_fill", "getitem", "masked_select", "einsum", "dot"))
+    ):
         for parent in value.inputs:
-            usable = parent not in scored and parent not in weighted and value.pick is None and parent.size > 1 and parent.data is not None
+            usable = (
+                parent not in scored
+                and parent not in weighted
+                and value.pick is None
+                and parent.size > 1
+                and parent.data is not None
+            )
             if usable and np.isin(as_array(parent.data), (0, 1)).all():
                 return made(parent), value
     return None, None

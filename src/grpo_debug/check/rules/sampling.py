@@ -281,7 +281,7 @@ def dropout_active(run: Run) -> Fault | None:
         {"largest_gap": other.gap, "pass": other.role},
         [
             (places.caller(other.update, other.origin), "this pass"),
-            (other.origin.source and other.origin.source.dropout, "dropout"),
+            (other.origin.source.dropout if other.origin.source else None, "dropout"),
         ],
     )
 

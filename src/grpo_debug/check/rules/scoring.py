@@ -65,7 +65,8 @@ def not_a_logprob(run: Run) -> Fault | None:
         typical = float(as_array(score.data).mean())
         return Fault(
             "the score is a probability, where its logarithm belongs",
-            f"The scores (on average {typical:.3g}) enter the loss with no logarithm, and are not divided by an old probability.",
+            f"The scores (on average {typical:.3g}) enter the loss with no logarithm, and are not divided by "
+            "an old probability.",
             {"mean_score": typical},
             [
                 (score, "picked here"),

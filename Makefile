@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test lint docs benchmark accuracy
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The check is meant to find errors here, so its exit status of 1 is the success.
+demo: $(READY)
+	$(BIN)/grpo-debug check --on-policy examples/buggy_grpo.py; test $$? -eq 1
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python -m grpo_debug.check.catalogue > docs/checks.md.partial
+	mv docs/checks.md.partial docs/checks.md
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/overhead.py
+
+accuracy: $(READY)
+	$(BIN)/python benchmarks/accuracy.py
