@@ -188,7 +188,8 @@ class _Aligner:
             if home >= 0 and sequences.autoregressive:  # a row may go on after an insertion, or hold more sequences
                 resumes = start == home and run.agreeing > 0
                 another = run.draws[0] == start and run.agreeing == trained and free.all()
-                trained *= (long or resumes or another) and not self._used[run.draws[free]].any()
+                if not (long or resumes or another) or self._used[run.draws[free]].any():
+                    continue
             if not trained:
                 continue
             alike = (
