@@ -63,6 +63,7 @@ def _child(folder):
     from grpo_debug.check import child
 
     os.chdir(folder)
+    sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     child.main(folder)
 
 
@@ -77,19 +78,27 @@ def check_source(folder, source, **options):
     return Report.from_json(json.loads((folder / protocol.REPORT_FILE).read_text()))
 
 
-def assert_case(case, folder, places=1):
+def grade(case, folder, places=1):
     """`places` is how many of a finding's first locations may hold the expected line."""
     report = check_source(folder, case.source, on_policy="--on-policy" in case.flags)
-    assert report.ending in ("stopped", "finished"), report.crash
     findings = {finding.check: finding for finding in report.findings if finding.level != "note"}
-    assert findings.keys() - set(case.allow) == case.expect.keys() - set(case.allow)
     lines = case.source.splitlines()
-    for check, marks in case.expect.items():
+
+    def on_its_line(check):
         named = [findings[check].location, *findings[check].related][:places]
         named = [lines[place.line - 1] for place in named if Path(place.file).name == "train.py"]
-        assert any(mark in line for mark in marks for line in named), named
+        return any(mark in line for mark in case.expect[check] for line in named)
+
+    # On a correct script, abstaining is not being right.
     required = case.passes if case.expect else [*case.passes, "sampled-from-logits", "objective-sign"]
-    assert not set(required) - set(report.passed), report.not_checked
+    flaws = {
+        "missed": case.expect.keys() - findings.keys(),
+        "wrong line": {check for check in case.expect.keys() & findings.keys() if not on_its_line(check)},
+        "stray": findings.keys() - case.expect.keys() - set(case.allow),
+        "not passed": set(required) - set(report.passed),
+        "ending": {report.ending} - {"stopped", "finished"},
+    }
+    return {kind: sorted(checks) for kind, checks in flaws.items() if checks}
 
 
 def run_command(folder, *args, **options):

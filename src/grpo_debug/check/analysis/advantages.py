@@ -18,6 +18,7 @@ from grpo_debug.check.capture.tape import Value, ancestors, descendants
 
 _MAGNITUDES = kinds.SPREADS | {"pow", "power", "square", "sqrt", "rsqrt", "abs", "max", "amax"}
 _UNSIGNED = (_MAGNITUDES - {"max"}) | {"exp", "expm1", "log", "sigmoid"} | kinds.SOFTMAXES
+_MOST_STAGES = 3  # rounds of normalising, one after another
 _FROM_LISTS = ("tensor", "array", "asarray", "as_tensor")
 _TOUCH_UPS = kinds.COPIES | {"where", "masked_fill", "nan_to_num", "clamp"}
 
@@ -148,7 +149,7 @@ def _as_advantage(value: Value) -> Advantage | None:
     return None
 
 
-def find(roots: Iterable[Value]) -> list[Advantage]:
+def find(roots: Iterable[Value], stages: int = _MOST_STAGES) -> list[Advantage]:
     """The advantages that `roots` were computed from, oldest first."""
     found: list[Advantage] = []
     pending = list(roots)
@@ -157,7 +158,7 @@ def find(roots: Iterable[Value]) -> list[Advantage]:
         value = pending.pop()
         advantage = None if value.requires_grad and value.picked else _as_advantage(value)
         if advantage and not (value.requires_grad and advantage.centring is None):
-            advantage.earlier = find([advantage.rewards])
+            advantage.earlier = find([advantage.rewards], stages - 1) if stages > 1 else []
             found.append(advantage)
             continue
         parents = [parent for parent in signed_parents(value) if parent not in seen]
@@ -196,9 +197,16 @@ def _plausibility(uses: list[tuple[Value, Value]]) -> int:
 
 
 def _origin(factor: Value) -> Value:
-    while factor.name in kinds.COPIES | {"neg"} and len(parents := data_parents(factor)) == 1 and parents[0].floating:
+    """`factor` before it was copied, negated, or spread over a mask's tokens."""
+    while True:
+        parents = data_parents(factor) if factor.name in kinds.COPIES | {"neg"} else []
+        if factor.name == "mul" and len(factor.inputs) == 2:
+            smaller, mask = sorted(factor.inputs, key=lambda parent: parent.size)
+            is_mask = mask.data is not None and np.isin(as_array(mask.data), (0, 1)).all()
+            parents = [smaller] if is_mask and 1 < smaller.size < mask.size else []
+        if len(parents) != 1 or not parents[0].floating:
+            return factor
         factor = parents[0]
-    return factor
 
 
 def first_rewards(advantages: list[Advantage]) -> set[Value]:

@@ -95,6 +95,7 @@ def of(update: Update) -> Agreement | None:
     tokens = tokens if len(tokens) else update.fresh
     if not len(tokens) or update.calls[0].method == RANKED:
         return None
+    tokens = _without_coincidences(update, tokens)
     draws = update.matches.draw[tokens]
     drawn, scored = update.sequences.logp[draws], update.logp[tokens]
     gaps = np.where(np.maximum(drawn, scored) < _FLOOR, 0.0, np.nan_to_num(np.abs(drawn - scored), posinf=99.0))
@@ -126,6 +127,13 @@ def of(update: Update) -> Agreement | None:
     elif "logits" in found.causes:
         found.causes -= {"temperature", "truncation", "shaping"}
     return found
+
+
+def _without_coincidences(update: Update, tokens: Array) -> Array:
+    """One token that equals a drawn one may be padding after it. Go by the longer matches, if most are."""
+    starts = update.sequences.start[update.matches.draw[tokens]]
+    solid = update.matches.exact[tokens] | (np.bincount(starts)[starts] > 1)
+    return np.asarray(tokens[solid]) if update.sequences.autoregressive and solid.mean() > 0.8 else tokens
 
 
 def _other_pass(update: Update, found: Agreement) -> Cause:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grpo_debug.check.analysis import groups, structure
+from grpo_debug.check.analysis import advantages, groups, structure
 from grpo_debug.check.analysis.advantages import Advantage
 from grpo_debug.check.analysis.groups import Sample
-from grpo_debug.check.analysis.replay import at_start
+from grpo_debug.check.analysis.replay import as_array, at_start
 from grpo_debug.check.analysis.run import Rollout, Run, Update
 from grpo_debug.check.capture.tape import Value, ancestors, descendants
 
@@ -109,6 +109,8 @@ def out_of_order(rollout: Rollout) -> Misplaced | None:
         return None
     if changed := _changes_between_updates(rollout):
         return Misplaced(changed, len(samples), "the same sample gets different ones in different updates")
+    if _reordered_before_rewards(rollout.updates[0]):
+        return None
     by_reward = sorted(samples, key=lambda sample: sample.rank)
     actual = _consistency(by_reward, by_reward)
     for order in _plain_orders(rollout, samples):
@@ -131,6 +133,26 @@ def out_of_order(rollout: Rollout) -> Misplaced | None:
         if plain.pure and lone_shuffle(rollout.updates[0]):
             return Misplaced(moved, len(samples), "one of the two is shuffled, and the other is not")
     return None
+
+
+def _reordered_before_rewards(update: Update) -> bool:
+    """Then the rewards follow the new order, as when a batch is sorted by length."""
+    rewards = advantages.first_rewards(update.structure.advantages)
+    since = min((value.time for value in rewards), default=0)
+    ids = [score.pick.index for score in update.structure.scores if score.pick and score.pick.index]
+    return any(
+        value.name in ("getitem", "index_select") and value.time < since and _permutes(value)
+        for value in ancestors(ids, at_start)
+        if value.last_draw
+    )
+
+
+def _permutes(value: Value) -> bool:
+    table, *indices = value.inputs
+    if value.shape != table.shape or len(indices) != 1 or len(indices[0].shape) != 1:
+        return False
+    order = as_array(indices[0].data)
+    return np.array_equal(np.sort(order), np.arange(len(order))) and bool((np.diff(order) < 0).any())
 
 
 def _content(sample: Sample) -> tuple[int | None, tuple[int, ...]]:

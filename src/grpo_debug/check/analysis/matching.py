@@ -18,7 +18,7 @@ from grpo_debug.check.analysis.sequences import Sequences, favourites, input_row
 from grpo_debug.check.capture.tape import Array, Source, Value
 
 # What speaks for lining a scored row up with a sequence, beside 1 for each equal token.
-_SAME_VALUE, _FROM_THE_START, _SAME_CONTEXT = 3.0, 1.5, 8.0
+_SAME_VALUE, _SAME_FAVOURITES, _FROM_THE_START, _SAME_CONTEXT = 3.0, 0.3, 1.5, 8.0
 _LONG_RUN = 12  # equal tokens in a row that are no accident
 _MOST_PAIRS = 30_000_000
 
@@ -56,9 +56,21 @@ def match(scored: Scored, sequences: Sequences, tolerance: float) -> Matches:
             matches.draw[span], matches.sure[span], matches.exact[span] = traced[score], True, True
         elif not aligner.by_input(score, span):
             left.append((score, span))
+    owners = scored.slot[scored.slot >= 0]
+    per_sequence = sequences.autoregressive and len(np.unique(owners)) < 0.9 * len(owners)
     for row, text in _rows(left, scored.slot, sequences.autoregressive):
-        aligner.by_runs(row, text)
+        for piece in _unpack(row, scored.slot) if per_sequence else [row]:
+            aligner.by_runs(piece, text)
     return matches
+
+
+def _unpack(row: Array, slot: Array) -> list[Array]:
+    """A packed row holds several sequences, and the advantage changes where one ends."""
+    weighted = np.flatnonzero(slot[row] >= 0)
+    owners = slot[row[weighted]]
+    changes = np.flatnonzero(np.diff(owners)) + 1
+    one_stretch_each = len(changes) + 1 == len(np.unique(owners))
+    return np.split(row, weighted[changes]) if one_stretch_each else [row]
 
 
 def _rows(parts: list[tuple[Value, Array]], slot: Array, autoregressive: bool) -> Iterator[tuple[Array, Array | None]]:
@@ -86,7 +98,7 @@ def _cut(score: Value, span: Array, siblings: list[Value]) -> Iterator[tuple[Arr
     ids = None if ids is None or ids.dtype.kind == "f" else np.atleast_2d(ids)
     if ids is not None and len(siblings) > 1 and len(ids) > 1:  # scored row by row, or piece by piece
         ids = ids[[siblings.index(score)]] if len(siblings) == len(ids) else None
-    if ids is not None and len(span) % len(ids) == 0 and (len(score.shape) < 2 or score.shape[0] == len(ids)):
+    if ids is not None and len(span) % len(ids) == 0 and (len(score.shape) < 2 or len(ids) in (1, score.shape[0])):
         yield from zip(span.reshape(len(ids), -1), ids, strict=True)  # even if flattened for a cross-entropy
     else:
         rows = span.reshape(-1, next((extent for extent in reversed(score.shape) if extent > 1), 1))
@@ -133,7 +145,7 @@ class _Run:
 class _Aligner:
     def __init__(self, sequences: Sequences, matches: Matches, scored: Scored, tolerance: float) -> None:
         self._sequences, self._matches, self._tolerance = sequences, matches, tolerance
-        self._tokens, self._wanted = scored.token, scored.wanted
+        self._tokens, self._wanted, self._slots = scored.token, scored.wanted, scored.slot
         self._values = np.stack([scored.logp, scored.old_logp])
         self._favourites = np.concatenate([_favourites(score) for score in scored.scores])
         self._used = np.zeros(len(sequences), dtype=bool)
@@ -179,7 +191,8 @@ class _Aligner:
             return
         sequences, matched = self._sequences, self._matches.draw
         prompted = self._prompted(text) if text is not None and sequences.autoregressive else {}
-        home = -1
+        home, slots = -1, self._slots[row[self._wanted[row]]]
+        holds_several = slots.min() < 0 or slots.min() < slots.max()
         for run in self._runs(row, text, prompted):
             free = matched[run.targets] < 0
             trained = int((free & self._wanted[run.targets]).sum())
@@ -187,7 +200,7 @@ class _Aligner:
             long = trained >= _LONG_RUN and trained > 0.7 * (np.ptp(run.targets[free]) + 1)
             if home >= 0 and sequences.autoregressive:  # a row may go on after an insertion, or hold more sequences
                 resumes = start == home and run.agreeing > 0
-                another = run.draws[0] == start and run.agreeing == trained and free.all()
+                another = holds_several and run.draws[0] == start and run.agreeing == trained and free.all()
                 if not (long or resumes or another) or self._used[run.draws[free]].any():
                     continue
             if not trained:
@@ -197,9 +210,9 @@ class _Aligner:
                 and (self._favourites[run.targets] == sequences.favourites[run.draws]).all()
             )
             home = start if home < 0 else home
-            self._take(
-                run.targets[free], run.draws[free], run.in_context if prompted else bool(run.agreeing or long or alike)
-            )
+            exact = run.agreeing >= trained and self._tolerance < 0.01
+            sure = run.in_context or exact if prompted else bool(run.agreeing or long or alike)
+            self._take(run.targets[free], run.draws[free], sure)
             if (matched[row][self._wanted[row]] >= 0).all():
                 return
 
@@ -224,19 +237,38 @@ class _Aligner:
         breaks = (np.diff(place[draws] - entries) != 0) | (np.diff(lane[draws]) != 0)
         if sequences.autoregressive:
             merit += _FROM_THE_START * (wanted & (place[draws] == 0))
+            merit += _SAME_FAVOURITES * (wanted & (self._favourites[row[entries]] == sequences.favourites[draws]))
         else:  # with few actions, half of any diagonal matches by chance
             breaks |= np.diff(entries) != 1
         bounds = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(entries)]])
         merits = np.add.reduceat(merit, bounds[:-1]) - 1e-9 * draws[bounds[:-1]]
-        in_context = np.zeros(len(merits), dtype=bool)
-        for run in np.flatnonzero(np.isin(draws[bounds[:-1]], list(prompted))):
+        in_context = np.zeros(len(merits))
+        firsts = draws[bounds[:-1]]
+        # A mask that is off by one leaves out the first token.
+        for run in np.flatnonzero(np.isin(sequences.start[firsts], list(prompted)) & (place[firsts] <= 1)):
             part = slice(bounds[run], bounds[run + 1])
-            found = draws[part][wanted[part]]
-            if text is not None and len(found) and np.array_equal(place[found], np.arange(len(found))):
-                in_context[run] = prompted[found[0]] + sequences.token[found[:-1]].tobytes() in text.tobytes()
-        for run in np.argsort(-(merits + _SAME_CONTEXT * in_context)):
+            if text is not None:
+                in_context[run] = self._context_merit(draws[part][wanted[part]], text.tobytes(), prompted)
+        covered = np.add.reduceat(wanted.astype(int), bounds[:-1]) * (in_context > 0)
+        merits += in_context * covered / max(covered.max(), 1)
+        for run in np.argsort(-merits):
             part = slice(bounds[run], bounds[run + 1])
-            yield _Run(row[entries[part]], draws[part], int(agrees[part].sum()), bool(in_context[run]))
+            # A packed row shows many prompts, and a short completion may have followed several of them.
+            rivals = firsts[(in_context > 0) & (np.abs(merits - merits[run]) < 1)]
+            alone = len({prompted[start] for start in sequences.start[rivals].tolist()}) == 1
+            yield _Run(row[entries[part]], draws[part], int(agrees[part].sum()), bool(in_context[run]) and alone)
+
+    def _context_merit(self, draws: Array, given: bytes, prompted: dict[int, bytes]) -> float:
+        """Whether the scorer was given these draws behind their prompt. It may have been spared the last one."""
+        sequences = self._sequences
+        if not len(draws) or sequences.position[draws[0]] > 1 or (np.diff(sequences.position[draws]) != 1).any():
+            return 0.0
+        start = sequences.start[draws[0]]
+        tokens = sequences.token[np.union1d([start], draws)]
+        leading = prompted[start] + tokens[:-1].tobytes()
+        if leading + tokens[-1:].tobytes() in given or given.endswith(leading):
+            return _SAME_CONTEXT
+        return _SAME_CONTEXT / 4 if leading in given else 0.0
 
     def _plausible(self, row: Array, entries: Array, draws: Array) -> tuple[Array, Array]:
         """Only pairs with the same log-prob, or else the same favourite tokens, if nearly every token has one."""

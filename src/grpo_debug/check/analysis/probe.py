@@ -51,6 +51,8 @@ class Probe:
         for score, data, part in zip(self.structure.scores, self._scores, shift.split(self._sizes), strict=True):
             assert score.pick is not None
             part = part.view(data.shape) if score.requires_grad else part.view(data.shape).detach()
+            if score.pick.ignored is not None:
+                part = part.masked_fill(score.pick.ignored.cpu(), 0.0)
             scale = score.pick.scale
             shifted[score] = data * part.exp() if scale == "probability" else data + (part if scale == "log" else -part)
         return shifted

@@ -95,6 +95,14 @@ class Update:
         return np.flatnonzero(self.trained & (self.matches.draw >= 0))
 
     @cached_property
+    def is_anchored(self) -> bool:
+        """More than equal tokens vouches for the matches: lineage, unchanged weights, or the old log-probs."""
+        drawn = self.drawn
+        old_gap = self.logp[drawn] - self.log_ratio[drawn] - self.sequences.logp[self.matches.draw[drawn]]
+        vouched = self.matches.exact[drawn] | (np.abs(old_gap) < self.tolerance)
+        return not self.steps_since_draw or bool(np.mean(vouched) > 0.9)
+
+    @cached_property
     def calls(self) -> list[Draw]:
         return [self.sequences.calls[i] for i in np.unique(self.sequences.call[self.matches.draw[self.drawn]])]
 

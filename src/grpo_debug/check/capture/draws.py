@@ -144,7 +144,7 @@ def recognise(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], drawn: Tens
         and origin.shape
         and origin.size == drawn.numel() * origin.shape[-1]
     ):
-        table = argument(args, kwargs, 0, "input").detach().float()
+        table = torch.as_tensor(argument(args, kwargs, 0, "input", origin.data)).detach().float()
         if table.ndim <= 2 and table.shape[-1] > 1:  # more axes: an accuracy over whole sequences
             return describe(GREEDY, table if origin.exponentiated else table.softmax(-1), origin, drawn)
     return None

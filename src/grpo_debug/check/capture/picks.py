@@ -54,7 +54,7 @@ def recognise(
         table = table.movedim(1, -1) if table.ndim > 1 else table
         row = torch.arange(target.numel(), device=target.device).view(target.shape)
         pick = _summarise(table, origin, row, target, op.inputs[1], as_logits=op.name == "cross_entropy")
-        pick.scale = "negative-log"
+        pick.scale, pick.ignored = "negative-log", target == kwargs.get("ignore_index", -100)
         pick.second_softmax = distributions.second_softmax(result)
         return pick
     if table.shape[-1] not in vocabularies or not _selects_vocabulary(op.name, table, args, kwargs) or not op.func:

@@ -30,6 +30,10 @@ _PURE_BUILTINS = (sum, min, max, abs, float, round, pow, set)
 _TENSOR_MAKERS = (torch.from_numpy, Tensor, torch.FloatTensor, torch.DoubleTensor, torch.LongTensor)
 _ITERATING = (zip, enumerate, list, tuple, iter, reversed, sorted, map)
 _MUTATORS = ("fill", "sort", "at", "put", "copyto")
+_NOISES = {  # what hand-made samplers are fed, by the name of torch's counterpart
+    **dict.fromkeys(("random", "rand", "random_sample", "uniform"), "uniform"),
+    **dict.fromkeys(("gumbel", "exponential", "standard_exponential"), "exponential"),
+}
 _LAZY = (GeneratorType, map, type({0: 0}.values()))
 
 _recorder: Recorder | None = None
@@ -90,8 +94,17 @@ def _run(
             if op.inputs and name in ("nonzero", "flatnonzero", "where") and len(args) == 1:
                 recorder.note_guard(op, result)
             if name != "tolist" or args[0].size <= LONGEST_LIST:
-                tracker.finish(op, result)
+                _note_numpy_draw(recorder, op, result, tracker.finish(op, result))
     return result
+
+
+def _note_numpy_draw(recorder: Recorder, op: Op, result: Any, values: list[Value]) -> None:
+    if not any(parent.race or parent.wide for parent in op.inputs) or not isinstance(result, (np.ndarray, np.integer)):
+        return
+    value = values[0] if values else recorder.tracker.output(op, np.asarray(result))
+    draws.follow_race(op, value)
+    if not value.floating and (draw := draws.recognise(op, (), {}, torch.as_tensor(result), value)):
+        recorder.note_draw(draw, value)
 
 
 def _join_whole_numbers(recorder: Recorder, op: Op) -> None:
@@ -236,7 +249,17 @@ def _random_method(func: Callable[..., Any]) -> Callable[..., Any]:
             _recorder.period.reseeded = sites.here()
     elif func.__name__ in ("choice", "choices"):
         return functools.partial(_choose, func)
+    elif func.__name__ in _NOISES:
+        return functools.partial(_make_noise, func)
     return func
+
+
+def _make_noise(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    noise, recorder = func(*args, **kwargs), _recorder
+    if recorder is not None and recorder.listening():
+        with recorder.quietly():
+            recorder.tracker.finish(recorder.tracker.op(_NOISES[func.__name__], None, (), {}, []), noise)
+    return noise
 
 
 def _choose(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

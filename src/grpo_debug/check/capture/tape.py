@@ -47,6 +47,7 @@ class Op:
     site: Site
     grad_enabled: bool = True
     in_place: bool = False
+    written: frozenset[int] | None = None  # the flat positions, if it wrote a few entries at fixed places
     time: int = field(default_factory=tick)
 
 
@@ -147,6 +148,7 @@ class Pick:
     row: Tensor | None = None
     rows: Rows | None = None
     index: Value | None = None  # the tensor that held the tokens
+    ignored: Tensor | None = None  # entries that a cross-entropy's `ignore_index` holds at 0
     second_softmax: Value | None = None
 
 

@@ -59,6 +59,13 @@ def merge(first: Source | None, second: Source | None) -> Source | None:
     )
 
 
+def _last_to_write(value: Value, read: frozenset[int] | None) -> Value:
+    """Skip back over writes to other entries, so that `x[i] = f(x[i])` does not depend on the turns before it."""
+    while read and value.op and value.op.written and value.op.written.isdisjoint(read):
+        value = value.op.inputs[0]
+    return value
+
+
 class Tracker:
     def __init__(self, book: WeightBook) -> None:
         self._book = book
@@ -195,8 +202,13 @@ class Tracker:
             del inputs[0]
         elif name in kinds.SHAPED_AS:
             del inputs[1:]
+        elif name == "getitem" and inputs and inputs[0] is lifted[0] and inputs[0].op and inputs[0].op.written:
+            inputs[0] = _last_to_write(inputs[0], views.selected(inputs[0].shape, args[1]))
+            lifted = (inputs[0], *lifted[1:])
         op = self.op(name, None if name in kinds.RANDOM else func, lifted, keywords, inputs)
         op.in_place = in_place
+        if name == "setitem" and inputs and inputs[0].floating:
+            op.written = views.selected(inputs[0].shape, args[1])
         return op
 
     @staticmethod
@@ -250,5 +262,8 @@ class Tracker:
     def after_write(self, target: Any, written: Value, base_before: Value | None) -> None:
         if base_before is not None:
             base = views.base_of(target)
-            args = (base_before, views.positions(target, base), written)
-            self.finish(self.op("write_through", views.write, args, {}, [base_before, written]), base)
+            where = views.positions(target, base)
+            op = self.op("write_through", views.write, (base_before, where, written), {}, [base_before, written])
+            if base_before.floating and base_before.size <= views.LARGEST_INDEXED:
+                op.written = frozenset(where.reshape(-1).tolist())
+            self.finish(op, base)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 LARGEST_BASE = 1 << 18
+LARGEST_INDEXED = 1 << 14  # whose writes are followed entry by entry
 
 
 def base_of(view: Any) -> Any:
@@ -31,6 +33,15 @@ def positions(view: Any, base: Any) -> Any:
     start = (view.ctypes.data - base.ctypes.data) // base.itemsize
     strides = [stride // base.itemsize * flat.itemsize for stride in view.strides]
     return np.lib.stride_tricks.as_strided(flat[start:], view.shape, strides).copy()
+
+
+def selected(shape: tuple[int, ...], key: Any) -> frozenset[int] | None:
+    """The flat positions that `key` selects. None for a large tensor, or a mask, which a probe might change."""
+    parts = key if isinstance(key, tuple) else (key,)
+    if math.prod(shape) > LARGEST_INDEXED or any(str(getattr(part, "dtype", "")).endswith("bool") for part in parts):
+        return None
+    parts = tuple(part.cpu().numpy() if isinstance(part, Tensor) else part for part in parts)
+    return frozenset(np.ravel(np.arange(math.prod(shape)).reshape(shape)[parts]).tolist())
 
 
 def read(base: Any, where: Any) -> Any:

@@ -161,6 +161,7 @@ def wrong_old_policy(run: Run) -> Fault | None:
         for other in passes.other_passes(run)
         if other.role == "old" and not other.has_dropout
         if other.origin.source is None
+        or (other.same_weights is None and other.likeness.kind == "other")  # with an adapter switched off
         or (
             other.likeness.kind == "same"
             and other.origin.pick

@@ -96,6 +96,6 @@ def _compare(update: Update, role: str, theirs: Value, gap: float) -> OtherPass:
     origin = theirs if theirs.wide and theirs.pick is None and role == "reference" else structure.origin(theirs)
     likeness = agreement.likeness(update, theirs)
     same = same_weights(origin.source, update.score.source)
-    if same and role == "reference" and len(structure.addresses(origin)) < len(update.policy):
+    if same and len(structure.addresses(origin)) < len(update.policy):
         same = None  # a base model under an adapter: the weights that they share prove nothing
     return OtherPass(update, role, origin, gap, likeness, same)

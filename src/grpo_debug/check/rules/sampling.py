@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 
-from grpo_debug.check.analysis import agreement, groups, structure
+from grpo_debug.check.analysis import agreement, duplicates, structure
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.run import Run
 from grpo_debug.check.capture import distributions
@@ -16,7 +15,6 @@ from grpo_debug.check.rules.base import Family, Fault, first, require, require_r
 
 FAMILY = Family("Sampling")
 STALE_AFTER = 10  # rollouts
-_BEYOND_CHANCE = math.log(1e-9)
 
 
 def _calls(run: Run) -> list[Draw]:
@@ -226,23 +224,15 @@ def degenerate_group(run: Run) -> Fault | None:
             [(call.site, "`replacement` is False by default")],
             fix="Pass `replacement=True`.",
         )
-    seen = identical = 0
-    chance = 0.0
-    for rollout in run.rollouts:
-        for members in groups.of(rollout).by_prompt.values():
-            if len(members) > 1:
-                seen += 1
-                if len({member.tokens for member in members}) == 1:
-                    identical += 1
-                    chance += sum(rollout.sequences.logp[member.draws].sum() for member in members[1:])
-    require(seen, "no two samples were seen to share a prompt")
-    if identical < 0.9 * seen or chance + math.log(math.comb(seen, identical)) > _BEYOND_CHANCE:
+    repeats = duplicates.of(run)
+    require(repeats.chances, "no two samples were seen to share a prompt")
+    if not repeats.beyond_chance:
         return None
     return Fault(
         "the members of a group are copies of each other",
-        f"In {identical} of {seen} groups all members are the same. Independent draws would do that with a "
-        f"probability of about 1e{chance / math.log(10):.0f}.",
-        {"identical_groups": identical, "groups": seen, "log_probability": float(chance)},
+        f"{repeats.seen} of {repeats.chances} samples repeat an earlier one of their group, where independent draws "
+        f"would give about {repeats.expected:.1f}.",
+        {"repeated_samples": repeats.seen, "samples": repeats.chances, "expected_repeats": repeats.expected},
         [(run.rollouts[-1].period.reseeded, "the seed is set again here"), (calls[0].site, "drawn here")],
     )
 

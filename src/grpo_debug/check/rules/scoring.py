@@ -159,7 +159,8 @@ def _strays(run: Run) -> list[Strays]:
         all((update.token[update.trained] >= 0).all() for update in updates),
         "the scorer does not show which ids it scores",
     )
-    return [endings.strays(update) for update in updates if len(update.drawn)]
+    matched = [update for update in updates if len(update.drawn)]
+    return [endings.strays(update) for update in [u for u in matched if u.is_anchored] or matched]
 
 
 @FAMILY.rule(
