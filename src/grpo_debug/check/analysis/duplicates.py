@@ -34,7 +34,7 @@ def of(run: Run) -> Duplicates:
             for member in {rollout.sequences.first_of(member.draws[0]): member for member in members[::-1]}.values():
                 if earlier:
                     trials.append((member.tokens in earlier, sum(earlier.values())))
-                earlier[member.tokens] = math.exp(rollout.sequences.logp[member.draws].sum())
+                earlier[member.tokens] = math.exp(rollout.sequences.logp[np.unique(member.draws)].sum())
     repeated, chance = np.array(trials).reshape(-1, 2).T
     chance = chance.clip(1e-300, 1 - 1e-9)
     odds = max(

@@ -93,7 +93,7 @@ def _substitutions(update: Update) -> list[tuple[list[int], list[int]]]:
     pairs = []
     for row in _rows(update) if sequences.autoregressive else ():
         for before, stray, after in zip(draws[row], row[1:], draws[row[2:]], strict=False):
-            if draws[stray] < 0 <= min(before, after) and sequences.next[before] == sequences.previous[after]:
+            if draws[stray] < 0 <= min(before, after) and sequences.start[before] == sequences.start[after]:
                 pairs.append((int(sequences.token[sequences.next[before]]), int(update.token[stray])))
     consistent = len(pairs) > 2 and len(set(pairs)) == 1 and pairs[0][0] not in update.token[update.trained]
     return [([drawn], [scored]) for drawn, scored in pairs] if consistent else []

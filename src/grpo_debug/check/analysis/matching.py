@@ -18,7 +18,7 @@ from grpo_debug.check.analysis.sequences import Sequences, favourites, input_row
 from grpo_debug.check.capture.tape import Array, Source, Value
 
 # What speaks for lining a scored row up with a sequence, beside 1 for each equal token.
-_SAME_VALUE, _SAME_FAVOURITES, _FROM_THE_START, _SAME_CONTEXT = 3.0, 0.3, 1.5, 8.0
+_SAME_VALUE, _SAME_FAVOURITES, _FROM_THE_START, _WHOLE_ROW, _SAME_CONTEXT = 3.0, 0.3, 1.5, 4.0, 8.0
 _LONG_RUN = 12  # equal tokens in a row that are no accident
 _MOST_PAIRS = 30_000_000
 
@@ -242,33 +242,34 @@ class _Aligner:
             breaks |= np.diff(entries) != 1
         bounds = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(entries)]])
         merits = np.add.reduceat(merit, bounds[:-1]) - 1e-9 * draws[bounds[:-1]]
-        in_context = np.zeros(len(merits))
-        firsts = draws[bounds[:-1]]
+        in_context, firsts = np.zeros(len(merits), dtype=bool), draws[bounds[:-1]]
         # A mask that is off by one leaves out the first token.
         for run in np.flatnonzero(np.isin(sequences.start[firsts], list(prompted)) & (place[firsts] <= 1)):
             part = slice(bounds[run], bounds[run + 1])
-            if text is not None:
-                in_context[run] = self._context_merit(draws[part][wanted[part]], text.tobytes(), prompted)
-        covered = np.add.reduceat(wanted.astype(int), bounds[:-1]) * (in_context > 0)
-        merits += in_context * covered / max(covered.max(), 1)
+            if text is not None and (keep := wanted[part]).any():
+                in_context[run] = self._in_context(row, entries[part][keep], draws[part][keep], text, prompted)
+        merits += _SAME_CONTEXT * in_context
+        lengths = np.add.reduceat(wanted.astype(int), bounds[:-1])
+        merits += _WHOLE_ROW * (sequences.autoregressive & (lengths == max(self._wanted[row].sum(), 3)))
         for run in np.argsort(-merits):
             part = slice(bounds[run], bounds[run + 1])
             # A packed row shows many prompts, and a short completion may have followed several of them.
-            rivals = firsts[(in_context > 0) & (np.abs(merits - merits[run]) < 1)]
+            rivals = firsts[in_context & (np.abs(merits - merits[run]) < 1)]
             alone = len({prompted[start] for start in sequences.start[rivals].tolist()}) == 1
             yield _Run(row[entries[part]], draws[part], int(agrees[part].sum()), bool(in_context[run]) and alone)
 
-    def _context_merit(self, draws: Array, given: bytes, prompted: dict[int, bytes]) -> float:
-        """Whether the scorer was given these draws behind their prompt. It may have been spared the last one."""
+    def _in_context(self, row: Array, entries: Array, draws: Array, text: Array, prompted: dict[int, bytes]) -> bool:
+        """Whether the scorer was given the row's trained tokens just where these draws' prompt puts them."""
         sequences = self._sequences
-        if not len(draws) or sequences.position[draws[0]] > 1 or (np.diff(sequences.position[draws]) != 1).any():
-            return 0.0
-        start = sequences.start[draws[0]]
-        tokens = sequences.token[np.union1d([start], draws)]
-        leading = prompted[start] + tokens[:-1].tobytes()
-        if leading + tokens[-1:].tobytes() in given or given.endswith(leading):
-            return _SAME_CONTEXT
-        return _SAME_CONTEXT / 4 if leading in given else 0.0
+        if sequences.position[draws[0]] > 1 or (np.diff(sequences.position[draws]) != 1).any():
+            return False
+        start, trained = sequences.start[draws[0]], np.flatnonzero(self._wanted[row])
+        leading = prompted[start] + (sequences.token[[start]].tobytes() if draws[0] != start else b"")
+        earlier = self._tokens[row[trained[0] : entries[0]]].tobytes()
+        tokens, given = self._tokens[row[entries[0] : trained[-1] + 1]], text.tobytes()
+        fed = leading + tokens[:-1].tobytes()  # the last token need not be fed
+        shown = leading + tokens.tobytes() in given or given.endswith(fed) or (len(tokens) > 2 and fed in given)
+        return shown and (leading.endswith(earlier) or earlier.endswith(leading))
 
     def _plausible(self, row: Array, entries: Array, draws: Array) -> tuple[Array, Array]:
         """Only pairs with the same log-prob, or else the same favourite tokens, if nearly every token has one."""
