@@ -11,9 +11,11 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from grpo_debug.check import model, runner
+from grpo_debug.check import runner
 from grpo_debug.check.report import machine, text
 from grpo_debug.check.request import DEFAULT_ROLLOUTS, EXTRA_ROLLOUTS, RefusalError, Request
+from grpo_debug.cli import terminal
+from grpo_debug.safe_text import printable
 
 
 class Format(enum.StrEnum):
@@ -62,8 +64,7 @@ def check(
         with _progress(errors, request, quiet=show_output) as on_progress:
             report = runner.run(request, timeout, show_output, on_progress)
     except RefusalError as refusal:
-        errors.print(Text.assemble(("error: ", "bold red"), text.printable(str(refusal))), soft_wrap=True)
-        raise typer.Exit(model.FAILED) from None
+        terminal.fail(str(refusal))
     if output_format is Format.json:
         typer.echo(machine.render(report))
     else:
@@ -79,7 +80,7 @@ def _progress(console: Console, request: Request, quiet: bool) -> Iterator[Calla
 
     def words(seen: int) -> Text:
         goal = f" of {request.rollouts}" if seen < request.rollouts else ", watching longer"
-        return Text(text.printable(f"Running {request.target}: rollout {seen + 1}{goal}"))
+        return Text(printable(f"Running {request.target}: rollout {seen + 1}{goal}"))
 
     with console.status(words(0)) as status:
         yield lambda seen: status.update(words(seen))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import linecache
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -15,17 +14,12 @@ from rich.text import Text
 
 from grpo_debug.check.model import Finding, Level, Location, RatioTrace, Report
 from grpo_debug.check.report.paths import shorten
+from grpo_debug.safe_text import printable
 
 _STYLES: dict[Level, str] = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _FRAME = "blue"
 _MOST_TRACE_ROWS = 16
 _TRACEBACK_LINES = 14
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """A script's own text must not be able to drive the terminal."""
-    return _CONTROL.sub("?", text)
 
 
 def show(report: Report, console: Console, verbose: bool = False) -> None:
@@ -185,7 +179,7 @@ def _trace(trace: RatioTrace, verbose: bool) -> Iterator[RenderableType]:
         before = (
             f"|ratio - 1| up to {trace.before_update:.3g} ({trace.before_update_cause})"
             if trace.before_update
-            else "exactly 1"
+            else "1, to six digits"
         )
     after = "nothing: no step comes before a rollout's last use"
     if trace.step:

@@ -1,0 +1,173 @@
+"""Reads prompts from JSON Lines, JSON, CSV and Parquet files."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo_debug.train.errors import TrainError, missing_extra, summary
+
+LARGEST_FILE = 1 << 30  # every row is held in memory
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 20  # lines; a title may stand above it
+_INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})")  # 007 and long ids stay text
+_DECIMAL = re.compile(r"-?(0|[1-9]\d*)\.\d+([eE][-+]?\d+)?")
+
+log = logging.getLogger(__name__)
+Numbered = Iterator[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt: str | list[dict[str, Any]]  # text, or chat messages
+    columns: dict[str, Any]  # the others, for the reward
+    place: str = ""  # where it stands, for error messages
+
+
+def read(path: Path) -> list[Row]:
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise TrainError(f"{path} is over {LARGEST_FILE >> 30} GiB, the most that is read. Use a part of it.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise TrainError(f"The data file {path} cannot be read: {error.strerror}. Check the path.") from None
+    if content.startswith(b"PAR1"):
+        records = _parquet(path)
+    elif path.suffix.lower() in (".csv", ".tsv"):
+        records = _csv(_text(content, path), path)
+    else:
+        records = _json(_text(content, path), path)
+    rows = [_row(record, f"{path}, {place}") for place, record in records]
+    if not rows:
+        raise TrainError(f"{path} has no rows. Give it at least one, with a `prompt`.")
+    return rows
+
+
+def _text(content: bytes, path: Path) -> str:
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        text = content.decode("cp1252", errors="replace")  # what Excel saves on Western Windows
+        if "\0" not in text:
+            sample = text[max(error.start - 20, 0) : error.start + 20]
+            log.warning(
+                f"{path} is not UTF-8, and is read as Windows-1252. If {sample!r} looks wrong, save it as UTF-8."
+            )
+    if "\0" in text:
+        raise TrainError(f"{path} is not text. Save it as JSON Lines, JSON, CSV or Parquet.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _json(text: str, path: Path) -> Numbered:
+    """One value after another, which covers JSON Lines, a single array, and objects spread over several lines."""
+    decoder, blank = json.JSONDecoder(), re.compile(r"[\s\ufeff]*")
+    position, line, counted = 0, 1, 0
+    while (position := blank.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            raise TrainError(
+                f"{path}, line {line}: not valid JSON ({error}). Each row must be an object, as in "
+                '{"prompt": "..."}; a CSV file must be named *.csv.'
+            ) from None
+        if isinstance(value, dict) and len(value) == 1 and not any(map(_is_prompt, value)):  # {"data": [...]}
+            value = next((inner for inner in value.values() if isinstance(inner, list)), value)
+        if isinstance(value, list):
+            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+
+
+def _is_prompt(name: str) -> bool:
+    return name.strip().lower() == "prompt"
+
+
+def _csv(text: str, path: Path) -> Numbered:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines = io.StringIO(text).readlines()
+    headers = (
+        (number, delimiter)
+        for number, line in enumerate(lines[:_HEADER_WITHIN])
+        for delimiter in _DELIMITERS
+        if any(map(_is_prompt, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+    )
+    top, delimiter = next(headers, (0, ""))
+    if not delimiter:
+        raise TrainError(f"{path} has no `prompt` column. Its first line is {text[:80].partition(chr(10))[0]!r}.")
+    reader = csv.reader(lines[top:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    records: list[tuple[str, dict[str, Any]]] = []
+    place = f"line {top + 1}"
+    try:
+        names = [name.strip() for name in next(reader)]
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise TrainError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
+        place = f"line {top + reader.line_num + 1}"
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise csv.Error(f"{len(cells)} cells under {len(names)} columns")
+            if any(cell.strip() for cell in cells):
+                records.append((place, {name: cell for name, cell in zip(names, cells, strict=False) if name}))
+            place = f"line {top + reader.line_num + 1}"
+    except csv.Error as error:
+        raise TrainError(f"{path}, {place}: {error}. Put cells that hold {delimiter!r} or quotes in quotes.") from None
+    for name in filter(None, names):
+        _retype([record for _, record in records if name in record], name)
+    return iter(records)
+
+
+def _retype(records: list[dict[str, Any]], name: str) -> None:
+    """A column of numbers becomes numbers, as it does on its way to TRL; and JSON messages become a chat."""
+    if _is_prompt(name):
+        for record in records:
+            record[name] = _as_chat(record[name])
+        return
+    filled = [record[name].strip() for record in records if record[name].strip()]
+    whole = all(map(_INTEGER.fullmatch, filled))
+    convert = int if whole else float if all(_INTEGER.fullmatch(c) or _DECIMAL.fullmatch(c) for c in filled) else str
+    for record in records:
+        record[name] = convert(record[name].strip()) if record[name].strip() else None
+
+
+def _as_chat(cell: str) -> Any:
+    try:
+        return json.loads(cell) if re.match(r'\s*\[\s*\{\s*"(role|content)"', cell) else cell
+    except ValueError:
+        return cell
+
+
+def _parquet(path: Path) -> Numbered:
+    try:
+        from pyarrow import ArrowException, parquet
+    except ImportError:
+        raise missing_extra("Reading Parquet", "hf") from None
+    try:
+        table = parquet.read_table(path)
+    except (ArrowException, OSError) as error:
+        raise TrainError(f"{path} is not a whole Parquet file ({summary(error)}). Export it again.") from None
+    return ((f"row {number}", record) for number, record in enumerate(table.to_pylist(), 1))
+
+
+def _row(record: Any, place: str) -> Row:
+    if not isinstance(record, dict):
+        raise TrainError(f'{place}: a row must be an object, as in {{"prompt": "..."}}, not {record!r:.60}.')
+    key = "prompt" if "prompt" in record else next(filter(_is_prompt, record), None)
+    if key is None:
+        raise TrainError(f"{place}: there is no `prompt`, only {list(record)!r:.200}. Rename the column that holds it.")
+    prompt = record[key]
+    is_chat = isinstance(prompt, list) and all(
+        isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+        for message in prompt
+    )
+    if not (prompt if is_chat else isinstance(prompt, str) and prompt.strip()):
+        raise TrainError(
+            f"{place}: the prompt is {prompt!r:.60}. It must be text, or a list of messages with a role and content."
+        )
+    return Row(prompt, {name: cell for name, cell in record.items() if name != key}, place)

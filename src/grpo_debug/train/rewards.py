@@ -1,0 +1,139 @@
+"""Loads reward functions, calls them as TRL does, and checks what they return."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import importlib.util
+import inspect
+import math
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo_debug.train.config import RewardSpec
+from grpo_debug.train.data import Row
+from grpo_debug.train.errors import TrainError, summary
+
+
+@dataclass(frozen=True)
+class Judged:
+    parts: Tensor  # [samples, functions]; NaN where a function gave None
+    logged: dict[str, float]  # through `log_metric`
+    extra: dict[str, list[Any]]  # through `log_extra`
+
+
+class Rewards:
+    def __init__(self, specs: Sequence[RewardSpec], weights: Sequence[float] = ()) -> None:
+        modules: dict[str, ModuleType] = {}
+        self._functions = [spec if callable(spec) else _load(spec, modules) for spec in specs]
+        self._weights = torch.tensor(weights or [1.0] * len(specs))
+        names = [getattr(function, "__name__", type(function).__name__) for function in self._functions]
+        self.names = [name if names.count(name) == 1 else f"{name}_{i}" for i, name in enumerate(names, 1)]
+
+    def total(self, parts: Tensor) -> Tensor:
+        """The weighted sum of the parts that were given; NaN where none was."""
+        return (parts * self._weights).nansum(1).masked_fill(parts.isnan().all(1), torch.nan)
+
+    def judge(
+        self, rows: list[Row], texts: list[str], ids: list[list[int]], columns: list[str], step: int, steps: int
+    ) -> Judged:
+        """There is one of `rows`, `texts` and `ids` for each sample."""
+        logged: dict[str, list[float]] = defaultdict(list)
+        extra: dict[str, list[Any]] = {}
+        arguments = {
+            **{name: [row.columns.get(name) for row in rows] for name in columns},
+            "prompts": [row.prompt for row in rows],
+            "completions": [
+                text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
+                for row, text in zip(rows, texts, strict=True)
+            ],
+            "completion_ids": ids,
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
+            "log_metric": lambda name, value: logged[str(name)].append(float(value)),
+            "log_extra": lambda column, values: extra.update({str(column): list(values)}),
+        }
+        parts = [
+            _as_numbers(_call(function, name, arguments), name, len(rows))
+            for function, name in zip(self._functions, self.names, strict=True)
+        ]
+        means = {name: sum(values) / len(values) for name, values in logged.items()}
+        return Judged(torch.tensor(parts, dtype=torch.float32).T, means, extra)
+
+
+def _load(spec: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
+    file, _, name = spec.rpartition(":")
+    if not file or not name.isidentifier():
+        raise TrainError(f"The reward {spec!r} must be written FILE.py:FUNCTION.")
+    if file not in modules:
+        modules[file] = _import(Path(file), f"_grpo_debug_reward_{len(modules)}")
+    function = getattr(modules[file], name, None)
+    if not callable(function):
+        found = [key for key, item in vars(modules[file]).items() if inspect.isfunction(item)]
+        raise TrainError(f"{file} has no function {name}. It has: {', '.join(found) or 'none'}.")
+    return function  # type: ignore[no-any-return]
+
+
+def _import(path: Path, name: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise TrainError(f"There is no Python file {path}. Check the path of the reward.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # for its sibling imports
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise TrainError(f"Importing {path} raised {summary(error)}{_where(error, str(path))}.") from error
+    return module
+
+
+def _call(function: Callable[..., Any], name: str, arguments: dict[str, Any]) -> Any:
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        accepted = {key: item for key, item in arguments.items() if key in parameters}
+    else:
+        accepted = arguments
+    try:
+        inspect.signature(function).bind(**accepted)
+    except TypeError as error:
+        raise TrainError(f"The reward {name} cannot be called: {error}. It may take: {', '.join(arguments)}.") from None
+    try:
+        result = function(**copy.deepcopy(accepted))  # a copy, so that it cannot change the data
+        if inspect.iscoroutine(result):
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a running loop already
+                return thread.submit(asyncio.run, result).result()
+        return list(result) if inspect.isgenerator(result) else result
+    except (Exception, SystemExit) as error:
+        file = getattr(getattr(function, "__code__", None), "co_filename", "")
+        raise TrainError(
+            f"The reward {name} raised {summary(error)}{_where(error, file)}. "
+            "Make it handle any completion; it may return None for one that it cannot judge."
+        ) from error
+
+
+def _where(error: BaseException, file: str) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f" ({file}, line {lines[-1]})" if lines else ""
+
+
+def _as_numbers(result: Any, name: str, count: int) -> list[float]:
+    result = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(result, (list, tuple)) or len(result) != count:
+        given = f"{len(result)} values" if isinstance(result, (list, tuple)) else f"{result!r:.60}"
+        raise TrainError(
+            f"The reward {name} returned {given} for {count} completions. Return a list with one for each."
+        )
+    for item in result:
+        is_number = hasattr(item, "__float__") and math.prod(getattr(item, "shape", ())) == 1
+        if item is not None and (not is_number or abs(float(item)) > 1e15):  # the std squares it, in float32
+            raise TrainError(f"The reward {name} returned {item!r:.60}. Each must be None or a number within ±1e15.")
+    return [math.nan if item is None else float(item) for item in result]

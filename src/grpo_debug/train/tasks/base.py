@@ -1,0 +1,41 @@
+"""A task, as the loop sees it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from grpo_debug.train.data import Row
+from grpo_debug.train.policies.base import Batch, Policy, Scores
+from grpo_debug.train.rewards import Rewards
+
+Scorer = Callable[[Batch, float], Scores]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    row: Row
+
+
+@dataclass
+class Task:
+    policy: Policy
+    prompts: list[Prompt]
+    held_out: list[Prompt]
+    rewards: Rewards
+    stop_ids: frozenset[int]
+    decode: Callable[[list[int]], str]
+    save: Callable[[Path], None]  # the trained model, into an empty folder
+    starting_policy: Scorer | None = None  # where there is a cheaper way to it than a copy
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for prompt in self.prompts + self.held_out for name in prompt.row.columns))
+
+    def reference(self) -> Scorer:
+        """Call it before the first update."""
+        return self.starting_policy or copy.deepcopy(self.policy).requires_grad_(False).score
