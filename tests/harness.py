@@ -68,9 +68,13 @@ def _child(folder):
 
 
 def check_source(folder, source, **options):
-    """The report on `source`, from the real child process but without the command line around it."""
     (folder / "train.py").write_text(source)
-    (folder / protocol.REQUEST_FILE).write_text(json.dumps(asdict(protocol.Request("train.py", **options))))
+    return check_request(folder, protocol.Request("train.py", **options))
+
+
+def check_request(folder, request):
+    """The report from the real child process, but without the command line around it."""
+    (folder / protocol.REQUEST_FILE).write_text(json.dumps(asdict(request)))
     process = _processes.Process(target=_child, args=(folder,))
     process.start()
     process.join(300)

@@ -40,7 +40,7 @@ class Display(logging.Handler):
         self._console, self._errors = Console(highlight=False), Console(stderr=True, highlight=False)
         self._live = Live(Text("Loading…"), console=self._console, transient=True, refresh_per_second=8)
         self._evaluations_shown: int | None = None
-        self._printed_at = time.monotonic()
+        self._step, self._printed_at = 0, time.monotonic()
 
     def __enter__(self) -> Display:
         _LOGGER.addHandler(self)
@@ -56,16 +56,16 @@ class Display(logging.Handler):
         terminal.say(self._console if self._live.is_started else self._errors, "warning", record.getMessage())
 
     def show(self, config: Config, run: Result) -> None:
-        step = len(run.metrics)
+        step, overdue = len(run.metrics), time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES
         if self._evaluations_shown is None:
             self._evaluations_shown = len(run.evaluations)
             if step:
                 self._print(f"Resuming after step {step}.")
-        elif step % max(config.steps // _LINES, 1) == 0 or time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES:
+        elif step > self._step and (step % max(config.steps // _LINES, 1) == 0 or overdue):
             self._print(_line(run.metrics[-1], config.steps))
         for row in run.evaluations[self._evaluations_shown :]:
             self._print(f"step {row['step']:>{len(str(config.steps))}}/{config.steps}  held-out {_figures(row)}")
-        self._evaluations_shown = len(run.evaluations)
+        self._step, self._evaluations_shown = step, len(run.evaluations)
         if self._live.is_started:
             self._live.update(self._panel(config, run))
 

@@ -102,7 +102,8 @@ def _csv(text: str, path: Path) -> Numbered:
     top, delimiter = next(headers, (0, ""))
     if not delimiter:
         raise TrainError(f"{path} has no `prompt` column. Its first line is {text[:80].partition(chr(10))[0]!r}.")
-    reader = csv.reader(lines[top:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    spaced = f"{delimiter} " in lines[top]  # typed with a space after each delimiter
+    reader = csv.reader(lines[top:], delimiter=delimiter, skipinitialspace=spaced, strict=True)
     records: list[tuple[str, dict[str, Any]]] = []
     place = f"line {top + 1}"
     try:

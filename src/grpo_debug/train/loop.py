@@ -56,6 +56,8 @@ class Trainer:
             rows = [row for row in rollout.own(minibatch) if targets.worth_scoring[row]]
             for part in batching.micro_batches(rows, rollout.batch, self.policy, config):
                 self._accumulate(rollout, targets, part, totals, tally)
+            if rollout.products:
+                rollout.products.clear()  # they are about to be out of date
             tally.add_update(self._apply_gradients(), totals)
         self.steps_done, self.between_steps = self.steps_done + 1, True
         row = metrics.row(self.steps_done, rollout, tally, self.task, config, self.ranks)
@@ -85,7 +87,7 @@ class Trainer:
     ) -> None:
         algorithm, batch = self.config.algorithm, rollout.batch.select(rows)
         with rollouts.precision(self.config, self.ranks):
-            new = self.policy.score(batch, self.config.temperature)
+            new = self.policy.score(batch, self.config.temperature, rollout.products)
         mask = batch.mask
         loss = core.policy_loss(
             new.logp,

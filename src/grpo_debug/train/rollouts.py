@@ -10,6 +10,7 @@ from torch import Tensor
 from grpo_debug.train import batching, seeds
 from grpo_debug.train.config import Config
 from grpo_debug.train.policies.base import Batch, Sampler
+from grpo_debug.train.policies.reuse import Products
 from grpo_debug.train.ranks import Ranks
 from grpo_debug.train.rewards import Judged
 from grpo_debug.train.tasks.base import Prompt, Task
@@ -22,6 +23,7 @@ class Rollout:
     prompts: list[Prompt]
     batch: Batch
     logp: Tensor  # [B, T], as drawn
+    products: Products | None
     texts: list[str]
     judged: Judged
     first: int  # where this rank's rows begin among all
@@ -45,7 +47,7 @@ def precision(config: Config, ranks: Ranks) -> torch.autocast:
 def collect(task: Task, config: Config, ranks: Ranks, step: int) -> Rollout:
     prompts = [task.prompts[number] for number in batching.prompts_of_step(len(task.prompts), config, step)]
     noise = seeds.uniform(len(prompts) * config.group_size, config.max_new_tokens, config.seed, "draws", step)
-    return _roll_out(task, config, ranks, step, prompts, noise)
+    return _roll_out(task, config, ranks, step, prompts, noise, keep=config.precision == "float32")
 
 
 def evaluate(task: Task, config: Config, ranks: Ranks, step: int) -> tuple[Tensor, Tensor]:
@@ -69,14 +71,18 @@ def evaluate(task: Task, config: Config, ranks: Ranks, step: int) -> tuple[Tenso
 
 
 @torch.no_grad()
-def _roll_out(task: Task, config: Config, ranks: Ranks, step: int, prompts: list[Prompt], noise: Tensor) -> Rollout:
+def _roll_out(
+    task: Task, config: Config, ranks: Ranks, step: int, prompts: list[Prompt], noise: Tensor, keep: bool = False
+) -> Rollout:
     each, rows = len(noise) // len(prompts), ranks.share(len(noise))
     prompts = prompts[ranks.share(len(prompts))]
     sampler = Sampler(noise[rows].to(ranks.device), config.temperature, task.stop_ids)
     with precision(config, ranks):
-        task.policy.generate([prompt.ids for prompt in prompts], each, sampler)
+        products = task.policy.generate([prompt.ids for prompt in prompts], each, sampler, keep)
     owners = [row // each for row in range(len(prompts) * each)]
-    batch = Batch([prompt.ids for prompt in prompts], owners, sampler.tokens, sampler.lengths.tolist())
+    batch = Batch(
+        [prompt.ids for prompt in prompts], owners, sampler.tokens, sampler.lengths.tolist(), list(range(len(owners)))
+    )
 
     ids = [tokens[:length] for tokens, length in zip(batch.tokens.tolist(), batch.lengths, strict=True)]
     texts = [task.decode(tokens) for tokens in ids]  # for the reward only: what is scored is the ids that were drawn
@@ -87,6 +93,7 @@ def _roll_out(task: Task, config: Config, ranks: Ranks, step: int, prompts: list
         prompts,
         batch,
         sampler.logp,
+        products,
         texts,
         judged,
         rows.start,

@@ -14,7 +14,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from grpo_debug.train import checkpoint, metrics, ranks, rollouts, seeds
+from grpo_debug.train import checkpoint, memory, metrics, ranks, rollouts, seeds
 from grpo_debug.train import config as configs
 from grpo_debug.train.config import Config
 from grpo_debug.train.errors import TrainError, summary
@@ -71,6 +71,8 @@ def run(given: Mapping[str, Any], toml: str | os.PathLike[str] | None, resume: b
         if folder is None and (resume or config.model or config.tensorboard):
             raise TrainError("Give a folder for the run with --out.")
         with ranks.join(config.device) as joined, ExitStack() as stack:
+            if config.model and joined.device.type == "cpu":
+                stack.enter_context(memory.keeping_pages())
             return _Session(config, joined, folder, stored, observer, stack).run()
     except (OSError, SafetensorError) as error:
         raise TrainError(
@@ -85,12 +87,14 @@ def load_task(config: Config, joined: Ranks) -> Task:
     return text.load(config, joined.device)
 
 
-def _fingerprint(task: Task) -> str:
+def _fingerprint(task: Task, config: Config) -> str:
     """Of the prompts and the starting weights, which a resumed run reads again."""
     digest = hashlib.sha256()
     for prompt in task.prompts:
         digest.update(json.dumps([prompt.ids, prompt.row.columns], sort_keys=True, default=str).encode())
-    for weight in task.policy.parameters():
+    # Not the weights that are drawn from the seed: another torch or machine may round them otherwise.
+    loaded = [weight for name, weight in task.policy.named_parameters() if config.model and "lora_" not in name]
+    for weight in loaded:
         entries = weight.detach().flatten()
         digest.update(entries[:: len(entries) // 1024 | 1].cpu().numpy().tobytes())
     return digest.hexdigest()
@@ -111,7 +115,7 @@ class _Session:
         self._config, self._ranks, self._observer = config, joined, observer
         self._folder = folder if joined.rank == 0 else None  # the others only read
         self._task = load_task(config, joined)
-        fingerprint = _fingerprint(self._task)
+        fingerprint = _fingerprint(self._task, config)
         if stored and stored["fingerprint"] != fingerprint:
             raise TrainError("The data or the starting model has changed since this run began. Restore it to resume.")
         self._trainer = Trainer(self._task, config, joined)
@@ -132,6 +136,7 @@ class _Session:
         try:
             self._notify()
             self._evaluate_if_due()
+            self._notify()
             while trainer.steps_done < config.steps:
                 row, rollout = trainer.step()
                 self._record(METRICS, [row])

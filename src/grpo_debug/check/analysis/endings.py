@@ -105,7 +105,12 @@ def _penalised_only(update: Update) -> Array:
     width = np.array([score.shape[-1] if score.shape else 1 for score in update.structure.scores])[update.owner]
     place = np.arange(len(width)) - np.searchsorted(update.owner, update.owner)
     row = np.arange(len(width)) - place % width
-    known = update.matches.exact | np.isin(row, row[update.drawn])
+    # In a row of several samples, an unmatched stretch may be one whose advantage is held at 0.
+    rows, samples = np.unique(
+        np.unique([row[update.drawn], update.probe.slots[update.drawn]], axis=1)[0], return_counts=True
+    )
+    flat = np.array([len(score.shape) < 2 for score in update.structure.scores])[update.owner]
+    known = update.matches.exact | (np.isin(row, rows) & ~(flat & np.isin(row, rows[samples > 1])))
     return np.flatnonzero(np.any(reached, axis=0) & ~update.trained & (update.matches.draw < 0) & known)
 
 

@@ -27,6 +27,8 @@ def trace(scores: list[Value], sequences: Sequences) -> dict[Value, Array]:
             overrides[value] = torch.arange(value.size).view(value.shape) + offsets[value.draw] + _TAG
         elif _is_mask(value) and value.data is not None:
             overrides[value] = value.data.cpu() if isinstance(value.data, torch.Tensor) else value.data
+        elif value.name in ("clamp", "clamp_max") and value.inputs[0] in overrides and not _is_mask(value.inputs[0]):
+            overrides[value] = overrides[value.inputs[0]]  # an inverse CDF's guard against rounding
         elif ranks := _looked_up_ranks(value, overrides):
             overrides[value] = overrides[ranks].reshape(value.shape)
     try:

@@ -69,6 +69,14 @@ def recognise(
     return _summarise(table, origin, row, tokens, index)
 
 
+def before_fused(table: Tensor, origin: Value, tokens: Tensor, index: Value) -> Pick:
+    """What a fused scorer should return for these. Take it beforehand, as it may overwrite the logits."""
+    row = torch.arange(tokens.numel(), device=tokens.device).view(tokens.shape)
+    pick = _summarise(table.detach(), origin, row, tokens, index, as_logits=True)
+    pick.ignored = tokens < 0
+    return pick
+
+
 def _selects_vocabulary(name: str, table: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if name == "getitem":
         return takes_last_axis(table, args[1])

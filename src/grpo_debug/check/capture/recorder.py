@@ -14,7 +14,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from grpo_debug.check.capture import draws, families, python_ops, sites
+from grpo_debug.check.capture import draws, families, fused, python_ops, sites
 from grpo_debug.check.capture.networks import NetworkPass
 from grpo_debug.check.capture.optimizers import OptimizerWatch
 from grpo_debug.check.capture.tape import Backward, Draw, Op, Period, Step, Value
@@ -124,6 +124,7 @@ class Recorder:
         self._undo.callback(register_optimizer_step_pre_hook(watch.before_step).remove)
         self._undo.callback(register_optimizer_step_post_hook(watch.after_step).remove)
         self._wrap(torch.nn.Module, "_call_impl", self._watch_module)
+        self._wrap(torch.autograd.Function, "apply", lambda method: fused.watch(self, method.__func__))
         self._after(Optimizer, "__init__", watch.created)
         self._after(Optimizer, "zero_grad", lambda _: watch.cleared())
         self._after(torch.nn.Module, "zero_grad", lambda _: watch.cleared())
@@ -146,7 +147,7 @@ class Recorder:
         self._undo.close()
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
-        original = getattr(owner, name)
+        original = vars(owner).get(name) or getattr(owner, name)  # a class method as it is stored
         setattr(owner, name, wrapper(original))
         self._undo.callback(setattr, owner, name, original)
 

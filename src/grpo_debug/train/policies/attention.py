@@ -105,4 +105,8 @@ class Cache:
     def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         keys, values = (part[:, :, : self._filled] for part in self._layers[layer])
         keys[:, :, -1:], values[:, :, -1:] = key, value
-        return _attend(query, keys, values, _bias(self._visible[..., : self._filled], value), scale)
+        bias = _bias(self._visible[..., : self._filled], value)
+        if query.is_cpu and query.dtype == torch.float32:  # for so few queries, the fused kernel is slower there
+            folded = query.reshape(*keys.shape[:2], -1, query.shape[-1]) * (scale or query.shape[-1] ** -0.5)
+            return ((folded @ keys.mT + bias).softmax(-1) @ values).reshape(len(query), 1, query.shape[1], -1)
+        return _attend(query, keys, values, bias, scale)

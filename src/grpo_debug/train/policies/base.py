@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+
+from grpo_debug.train.policies.reuse import Products
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Batch:
     owners: list[int]
     tokens: Tensor  # [B, T], padded on the right with zeros
     lengths: list[int]  # a stop token counts
+    rows: list[int]  # where each stood in the sampler
 
     @property
     def mask(self) -> Tensor:
@@ -29,7 +33,11 @@ class Batch:
         used = {owner: number for number, owner in enumerate(dict.fromkeys(self.owners[row] for row in rows))}
         owners = [used[self.owners[row]] for row in rows]
         return Batch(
-            [self.prompts[owner] for owner in used], owners, self.tokens[rows], [self.lengths[r] for r in rows]
+            [self.prompts[owner] for owner in used],
+            owners,
+            self.tokens[rows],
+            [self.lengths[row] for row in rows],
+            [self.rows[row] for row in rows],
         )
 
 
@@ -71,7 +79,6 @@ class Sampler:
 
 
 def log_distribution(logits: Tensor, temperature: float) -> Tensor:
-    """The policy's one definition, shared by sampling and scoring so that they cannot disagree."""
     return (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
 
 
@@ -89,12 +96,18 @@ class Policy(nn.Module, ABC):
         for parameter in self.critic.parameters():
             nn.init.zeros_(parameter)
 
-    @abstractmethod
-    def generate(self, prompts: list[list[int]], group_size: int, sampler: Sampler) -> None:
-        """Fills the sampler's rows: `group_size` for the first prompt, then for the second, and so on."""
+    def frozen_copy(self) -> Policy:
+        return copy.deepcopy(self).requires_grad_(False)
 
     @abstractmethod
-    def score(self, batch: Batch, temperature: float) -> Scores: ...
+    def generate(self, prompts: list[list[int]], group_size: int, sampler: Sampler, keep: bool) -> Products | None:
+        """Fills the sampler's rows: `group_size` for the first prompt, then for the second, and so on.
+
+        With `keep`, it may return work that `score` can reuse while the weights stay as they are.
+        """
+
+    @abstractmethod
+    def score(self, batch: Batch, temperature: float, products: Products | None = None) -> Scores: ...
 
     @abstractmethod
     def tokens_computed(self, prompt_length: int, length: int, first_of_prompt: bool) -> int:

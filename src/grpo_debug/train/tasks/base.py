@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,4 +37,4 @@ class Task:
 
     def reference(self) -> Scorer:
         """Call it before the first update."""
-        return self.starting_policy or copy.deepcopy(self.policy).requires_grad_(False).score
+        return self.starting_policy or self.policy.frozen_copy().score

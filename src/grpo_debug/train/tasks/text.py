@@ -37,8 +37,11 @@ def load(config: Config, device: torch.device) -> Task:
     model = _pretrained(transformers.AutoModelForCausalLM, config.model, dtype=torch.float32, use_safetensors=True)
     saved = _with_lora(model, config) if config.lora_rank else model
     model.to(device).eval()
+    table = model.get_input_embeddings()
+    if device.type == "cpu" and table.weight is model.get_output_embeddings().weight:
+        table.sparse = True  # its few rows are then added to the head's gradient, not to a second table of zeros
     longest = max(len(prompt.ids) for prompt in prompts + held_out)
-    policy = hf.choose(model, longest, config.max_new_tokens) if config.packing else hf.PlainLM(model)
+    policy = hf.choose(model, longest, config.max_new_tokens, config.packing)
 
     def without_adapter(batch: Batch, temperature: float) -> Scores:
         with saved.disable_adapter():

@@ -1,0 +1,95 @@
+import csv
+import io
+import json
+
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+from grpo_debug.train import TrainError, data
+
+ROWS = [{"prompt": 'Café, "two"\nlines?', "answer": 12, "id": "007"}, {"prompt": "42", "answer": -3, "id": "8"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'prompt,answer,id\n"Café, ""two""\nlines?",12,007\n42,-3,8\n'
+
+
+def read(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [{"prompt": row.prompt, **row.columns} for row in data.read(folder / name)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES),
+        ("a.json", LINES.strip()),
+        ("a.jsonl", ("\n" + LINES + "\n").replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.jsonl", LINES.encode("utf-16")),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", json.dumps({"data": ROWS})),
+        ("a.csv", CSV),
+        ("a.CSV", CSV.replace("\n", "\r\n").encode("cp1252")),
+        ("a.csv", 'My prompts;;\n\n Prompt ;answer;id;\n"Café, ""two""\nlines?"; 12 ;007;\n;;;\n42;-3;8;'),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    assert read(tmp_path, name, content) == ROWS
+
+
+def test_parquet_with_chats(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": "hi"}], "truth": {"value": 1}}]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "whole")
+    content = (tmp_path / "whole").read_bytes()
+    assert read(tmp_path, "a.parquet", content) == rows
+    with pytest.raises(TrainError, match="not a whole Parquet file"):
+        read(tmp_path, "a.parquet", content[:-9])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "", "no rows"),
+        ("a.jsonl", LINES + '{"prompt": "cut', "line 3: not valid JSON"),
+        ("a.jsonl", LINES + '{"question": "a"}', r"line 3: there is no `prompt`, only \['question'\]"),
+        ("a.json", '[{"prompt": "a"}, {"prompt": null}]', "item 2: the prompt is None"),
+        ("a.json", '[{"prompt": [{"role": "user"}]}]', "messages with a role and content"),
+        ("a.json", '["a"]', "must be an object"),
+        ("a.json", "[" * 100_000, "not valid JSON"),
+        ("a.csv", "question\na\n", "no `prompt` column"),
+        ("a.csv", CSV + "one, two,3,4\n", "line 5: 4 cells under 3 columns"),
+        ("a.csv", CSV + '"open,1,2\n', "line 5: unexpected end"),
+        ("a.csv", CSV + ",1,2\n", "line 5: the prompt is ''"),
+        ("a.csv", "prompt,a,a\nx,1,2\n", "two columns named 'a'"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\xff\x00", "not text"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_bad_file_is_explained(tmp_path, name, content, message):
+    with pytest.raises(TrainError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_a_file_over_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "a.jsonl").open("wb") as file:
+        file.truncate(data.LARGEST_FILE + 1)
+    with pytest.raises(TrainError, match="over 1 GiB"):
+        data.read(tmp_path / "a.jsonl")
+
+
+@given(st.lists(st.text(' a,;"\n\té\u2028', min_size=1).filter(str.strip), min_size=1), st.sampled_from(",;\t"))
+def test_any_prompt_survives_csv(tmp_path_factory, prompts, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("prompt", "n"), *((prompt, 1) for prompt in prompts)])
+    assert read(tmp_path_factory.getbasetemp(), "a.csv", text.getvalue()) == [{"prompt": p, "n": 1} for p in prompts]
+
+
+@given(st.sampled_from([("a.csv", CSV), ("a.jsonl", LINES)]), st.integers(0, 80), st.binary(max_size=4))
+def test_a_mangled_file_gives_rows_or_a_clear_error(tmp_path_factory, file, place, junk):
+    name, content = file[0], file[1].encode()
+    try:
+        outcome = read(tmp_path_factory.getbasetemp(), name, content[:place] + junk + content[place + 2 :])
+    except TrainError as error:
+        outcome = str(error)
+    assert name in outcome if isinstance(outcome, str) else all(row["prompt"] for row in outcome)
