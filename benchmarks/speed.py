@@ -14,6 +14,7 @@ import zlib
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WARM_UP = 2  # steps; memory still grows in the second, the first with Adam's state in place
 PROMPTS, GROUP, KL, LR = 2, 8, 0.04, 1e-6
 STORY = (
     "The {0} stood at the edge of the town, where the road bent towards the hills. Nobody had lived there for years, "
@@ -84,7 +85,7 @@ def trl(prompts, new_tokens, steps, folder):
 def measure(side, workload, steps):
     template, new_tokens, *_ = WORKLOADS[workload]
     with tempfile.TemporaryDirectory() as folder:
-        rows = side([template.format(thing) for thing in THINGS], new_tokens, steps + 1, Path(folder))[1:]  # warm
+        rows = side([template.format(thing) for thing in THINGS], new_tokens, WARM_UP + steps, Path(folder))[WARM_UP:]
     seconds, lengths = zip(*rows, strict=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"seconds": statistics.fmean(seconds), "length": statistics.fmean(lengths), "gigabytes": peak / 1e9}
@@ -113,7 +114,7 @@ def bound(workload, length):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
+    parser.add_argument("--steps", type=int, default=3, help="timed, after the warm-up")
     parser.add_argument("--threads", default="1")
     parser.add_argument("--side", choices=["ours", "trl"], help="measure one side alone, and print JSON")
     args = parser.parse_args()

@@ -38,6 +38,12 @@ def test_files_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path, name, content) == ROWS
 
 
+def test_numbers_that_stay_text_are_warned_of(tmp_path, caplog):
+    rows = read(tmp_path, "a.csv", "```csv\nprompt;plain;comma\na;5E-01;1\nb;2;0,5\n```")
+    assert [(row["plain"], row["comma"]) for row in rows] == [(0.5, "1"), (2.0, "0,5")]
+    assert "line 4: '0,5' is no plain number" in caplog.text
+
+
 def test_parquet_with_chats(tmp_path):
     rows = [{"prompt": [{"role": "user", "content": "hi"}], "truth": {"value": 1}}]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "whole")

@@ -17,8 +17,10 @@ from grpo_debug.train.errors import TrainError, missing_extra, summary
 LARGEST_FILE = 1 << 30  # every row is held in memory
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines; a title may stand above it
-_INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})")  # 007 and long ids stay text
-_DECIMAL = re.compile(r"-?(0|[1-9]\d*)\.\d+([eE][-+]?\d+)?")
+_INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})", re.ASCII)  # 007 and long ids stay text
+_DECIMAL = re.compile(r"-?(0|[1-9]\d*)(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)", re.ASCII)
+_NUMBER_LIKE = re.compile(r"[-+]?\d[\d.,\s]*")
+_FENCE = re.compile(r"\A\s*```\w*(\n.*\n)```\s*\Z", re.DOTALL)  # copied from a chat
 
 log = logging.getLogger(__name__)
 Numbered = Iterator[tuple[str, Any]]
@@ -62,7 +64,7 @@ def _text(content: bytes, path: Path) -> str:
             )
     if "\0" in text:
         raise TrainError(f"{path} is not text. Save it as JSON Lines, JSON, CSV or Parquet.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _FENCE.sub(r"\1", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _json(text: str, path: Path) -> Numbered:
@@ -120,21 +122,23 @@ def _csv(text: str, path: Path) -> Numbered:
     except csv.Error as error:
         raise TrainError(f"{path}, {place}: {error}. Put cells that hold {delimiter!r} or quotes in quotes.") from None
     for name in filter(None, names):
-        _retype([record for _, record in records if name in record], name)
+        _retype({f"{path}, {place}": record for place, record in records if name in record}, name)
     return iter(records)
 
 
-def _retype(records: list[dict[str, Any]], name: str) -> None:
+def _retype(records: dict[str, dict[str, Any]], name: str) -> None:
     """A column of numbers becomes numbers, as it does on its way to TRL; and JSON messages become a chat."""
     if _is_prompt(name):
-        for record in records:
+        for record in records.values():
             record[name] = _as_chat(record[name])
         return
-    filled = [record[name].strip() for record in records if record[name].strip()]
-    whole = all(map(_INTEGER.fullmatch, filled))
-    convert = int if whole else float if all(_INTEGER.fullmatch(c) or _DECIMAL.fullmatch(c) for c in filled) else str
-    for record in records:
-        record[name] = convert(record[name].strip()) if record[name].strip() else None
+    cells = {place: cell for place, record in records.items() if (cell := record[name].strip())}
+    odd = [place for place, cell in cells.items() if not (_INTEGER.fullmatch(cell) or _DECIMAL.fullmatch(cell))]
+    convert = str if odd else int if all(map(_INTEGER.fullmatch, cells.values())) else float
+    if odd and 2 * sum(bool(_NUMBER_LIKE.fullmatch(cell)) for cell in cells.values()) > len(cells):
+        log.warning(f"{odd[0]}: {cells[odd[0]]!r:.40} is no plain number, so the reward gets all of `{name}` as text.")
+    for place, record in records.items():
+        record[name] = convert(cells[place]) if place in cells else None
 
 
 def _as_chat(cell: str) -> Any:
