@@ -25,6 +25,8 @@ from grpo_debug.check.model import Report
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "grpo_debug"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 # Importing torch takes longer than checking a small script, so the scripts' processes are forked from one that has it.
 _processes = multiprocessing.get_context("forkserver")

@@ -49,6 +49,7 @@ def test_parquet_with_chats(tmp_path):
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "whole")
     content = (tmp_path / "whole").read_bytes()
     assert read(tmp_path, "a.parquet", content) == rows
+    assert read(tmp_path, "a.csv", f'prompt\n"{rows[0]["prompt"]}"') == [{"prompt": rows[0]["prompt"]}]
     with pytest.raises(TrainError, match="not a whole Parquet file"):
         read(tmp_path, "a.parquet", content[:-9])
 
@@ -63,6 +64,7 @@ def test_parquet_with_chats(tmp_path):
         ("a.json", '[{"prompt": [{"role": "user"}]}]', "messages with a role and content"),
         ("a.json", '["a"]', "must be an object"),
         ("a.json", "[" * 100_000, "not valid JSON"),
+        ("a.csv", "prompt\n[{'role': 'user'}\n", "line 2: the prompt begins like a list of messages"),
         ("a.csv", "question\na\n", "no `prompt` column"),
         ("a.csv", CSV + "one, two,3,4\n", "line 5: 4 cells under 3 columns"),
         ("a.csv", CSV + '"open,1,2\n', "line 5: unexpected end"),

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from dataclasses import replace
 
 import gradients
@@ -10,6 +9,7 @@ import pytest
 import tiny_models
 import torch
 from gradients import assert_same, make_trainer, of_steps
+from harness import TORCHRUN
 from safetensors.torch import load_file
 from transformers import DynamicCache
 
@@ -111,9 +111,7 @@ def test_one_process_against_two(tiny, tmp_path):
         "ppo": {"task": "sequence", "preset": "ppo", **REUSE},
         "llama": tiny_models.settings(tiny("llama"), aggregation="token"),
     }
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command = [*launch, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", gradients.__file__, json.dumps(runs)]
-    subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
+    subprocess.run([*TORCHRUN, gradients.__file__, json.dumps(runs)], cwd=tmp_path, check=True, timeout=300)
     first, second = (load_file(tmp_path / f"rank{rank}.safetensors") for rank in range(2))
     for name, settings in runs.items():
         assert torch.equal(first[name], second[name])

@@ -12,7 +12,7 @@ import pytest
 import tiny_models
 import torch
 from filelock import FileLock
-from harness import ROOT, check_request, run_command
+from harness import ROOT, TORCHRUN, check_request, run_command
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -87,7 +87,11 @@ def test_the_command_with_a_config_file(tiny, tmp_path):
         "    assert prompts[0][0]['role'] == 'user' and completions[0][0]['role'] == 'assistant'\n"
         "    log_metric('seen', len(n))\n"
         "    return n\n"
+        "import asyncio\n"
+        "loops = set()\n"
         "async def some(completions):\n"
+        "    loops.add(asyncio.get_running_loop())\n"
+        "    assert len(loops) == 1\n"
         "    return [None, 1.0] * (len(completions) // 2)\n"
     )
     (tmp_path / "project/run.toml").write_text(
@@ -150,6 +154,30 @@ def test_a_failing_reward_loses_no_step(tiny, tmp_path):
     train(out=tmp_path / "broken", resume=True, **settings)
     train(out=tmp_path / "whole", **settings)
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_reward_that_fails_on_another_rank_loses_no_step(tiny, tmp_path):
+    (tmp_path / "flaky.py").write_text(
+        "import os\n"
+        "def reward(completions, trainer_state):\n"
+        "    assert (os.environ['RANK'], trainer_state.global_step) != ('1', 3), 'out of luck'\n"
+        "    return [len(text) for text in completions]\n"
+    )
+    flags = tiny_models.flags(tiny_models.settings(tiny("llama"), reward="flaky.py:reward", out="run"))
+    done = subprocess.run(
+        [*TORCHRUN, "-m", "grpo_debug", "train", *flags], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "out of luck" in done.stderr
+    assert "Step 3 is saved" in done.stderr
+    assert len(rows(tmp_path / "run/metrics.jsonl")) == 3
+
+
+def test_a_finished_run_without_its_checkpoint_is_not_begun_again(tmp_path):
+    train("bandit", steps=2, out=tmp_path)
+    (tmp_path / "checkpoint.safetensors").unlink()
+    with pytest.raises(TrainError, match="its checkpoint is gone"):
+        train(out=tmp_path, resume=True)
+    assert len(rows(tmp_path / "metrics.jsonl")) == 2
 
 
 def test_a_run_of_format_1_resumes(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import statistics
 import time
 from datetime import timedelta
@@ -44,7 +45,7 @@ class Display(logging.Handler):
 
     def __enter__(self) -> Display:
         _LOGGER.addHandler(self)
-        if self._console.is_terminal:
+        if self._console.is_terminal and os.environ.get("RANK", "0") == "0":
             self._live.start()
         return self
 

@@ -68,7 +68,16 @@ _MAY_BE_ZERO = _ALGORITHM_KEYS | {"lora_rank", "seed", "lr", "weight_decay"}
 _PATHS = ("model", "data", "eval_data")
 _MOST_TOKENS_A_STEP = 1 << 26
 # The rest define the run. The model and the data may move, since their contents are compared.
-_FREE_ON_RESUME = {*_PATHS, "reward", "steps", "max_prompt_tokens", "device", "micro_batch_tokens", "packing"} | {
+_FREE_ON_RESUME = {
+    *_PATHS,
+    "reward",
+    "reward_weights",
+    "steps",
+    "max_prompt_tokens",
+    "device",
+    "micro_batch_tokens",
+    "packing",
+} | {
     "eval_every",
     "checkpoint_every",
     "tensorboard",
@@ -181,6 +190,9 @@ def to_settings(config: Config) -> dict[str, Any]:
 
 
 def resumed(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
+    others = "reward" in given and "reward_weights" not in given
+    if others and len(_checked("reward", given["reward"])) != len(stored.get("reward_weights", ())):
+        given = {**given, "reward_weights": ()}  # the old weights were for other rewards
     config = make({**stored, **given})
     for name, value in to_settings(config).items():
         if name not in _FREE_ON_RESUME and stored.get(name, value) != value:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import csv
 import io
 import json
@@ -129,8 +131,8 @@ def _csv(text: str, path: Path) -> Numbered:
 def _retype(records: dict[str, dict[str, Any]], name: str) -> None:
     """A column of numbers becomes numbers, as it does on its way to TRL; and JSON messages become a chat."""
     if _is_prompt(name):
-        for record in records.values():
-            record[name] = _as_chat(record[name])
+        for place, record in records.items():
+            record[name] = _as_chat(record[name], place)
         return
     cells = {place: cell for place, record in records.items() if (cell := record[name].strip())}
     odd = [place for place, cell in cells.items() if not (_INTEGER.fullmatch(cell) or _DECIMAL.fullmatch(cell))]
@@ -141,11 +143,13 @@ def _retype(records: dict[str, dict[str, Any]], name: str) -> None:
         record[name] = convert(cells[place]) if place in cells else None
 
 
-def _as_chat(cell: str) -> Any:
-    try:
-        return json.loads(cell) if re.match(r'\s*\[\s*\{\s*"(role|content)"', cell) else cell
-    except ValueError:
+def _as_chat(cell: str, place: str) -> Any:
+    if not re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", cell):
         return cell
+    for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell.strip())
+    raise TrainError(f"{place}: the prompt begins like a list of messages, but is not a whole one. Write it as JSON.")
 
 
 def _parquet(path: Path) -> Numbered:

@@ -30,6 +30,11 @@ class RunFolder:
         """The record of the run to go on with, or None for a new run. Refuses a folder that holds anything else."""
         record = self.path / _RECORD
         if resume and record.exists():
+            if not self.checkpoint.exists() and any(self.path.glob("*model*.safetensors")):
+                raise TrainError(
+                    f"{self.path} holds a finished model, and its checkpoint is gone, so it cannot be resumed. "
+                    "Start a new run with this folder as --model."
+                )
             return _read_record(record)
         if self.path.is_file() or (self.path.exists() and {item.name for item in self.path.iterdir()} - _LEFTOVERS):
             choice = "Continue it with --resume, or choose" if record.exists() else "Choose"
@@ -61,7 +66,8 @@ class RunFolder:
             try:
                 yield
             except TrainError:
-                if not (self.path / METRICS).exists():  # it never took a step, so let the corrected command start anew
+                # If it never took a step, let the corrected command start anew.
+                if not (self.path / METRICS).exists() and not self.checkpoint.exists():
                     for name in (_RECORD, *LOGS):
                         (self.path / name).unlink(missing_ok=True)
                     shutil.rmtree(self.path / "tensorboard", ignore_errors=True)

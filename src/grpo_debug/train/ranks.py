@@ -14,6 +14,10 @@ from torch import Tensor
 from grpo_debug.train.errors import TrainError, summary
 
 
+class SharedError(TrainError):
+    """Raised on every rank at the same point, so they can still wait for each other."""
+
+
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
@@ -31,6 +35,20 @@ class Ranks:
         parts = [torch.empty_like(own) for _ in range(self.count)]
         dist.all_gather(parts, own)
         return torch.cat(parts).to(tensor.device)
+
+    @contextmanager
+    def failing_together(self, message: str) -> Iterator[None]:
+        """If the block raises a TrainError on one rank, it raises a SharedError on all."""
+        try:
+            yield
+        except TrainError as error:
+            self.gather(torch.ones(1))
+            raise SharedError(str(error)) from error.__cause__
+        if self.gather(torch.zeros(1)).any():
+            raise SharedError(message)
+
+    def wait_for_all(self) -> None:
+        self.gather(torch.zeros(1))
 
     def add_up(self, tensors: list[Tensor]) -> None:
         """In place. A sum, not a mean: each rank's loss is already divided by the totals of all."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import functools
 import importlib.util
 import inspect
 import math
 import sys
+import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -109,8 +110,7 @@ def _call(function: Callable[..., Any], name: str, arguments: dict[str, Any]) ->
     try:
         result = function(**copy.deepcopy(accepted))  # a copy, so that it cannot change the data
         if inspect.iscoroutine(result):
-            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a running loop already
-                return thread.submit(asyncio.run, result).result()
+            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
         return list(result) if inspect.isgenerator(result) else result
     except (Exception, SystemExit) as error:
         file = getattr(getattr(function, "__code__", None), "co_filename", "")
@@ -118,6 +118,14 @@ def _call(function: Callable[..., Any], name: str, arguments: dict[str, Any]) ->
             f"The reward {name} raised {summary(error)}{_where(error, file)}. "
             "Make it handle any completion; it may return None for one that it cannot judge."
         ) from error
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as clients and semaphores bind to theirs; in a thread, as a notebook's own is running."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _where(error: BaseException, file: str) -> str:

@@ -87,7 +87,9 @@ def _roll_out(
     ids = [tokens[:length] for tokens, length in zip(batch.tokens.tolist(), batch.lengths, strict=True)]
     texts = [task.decode(tokens) for tokens in ids]  # for the reward only: what is scored is the ids that were drawn
     seeds.reset_globals(config.seed, "rewards", step, ranks.rank)
-    judged = task.rewards.judge([prompts[owner].row for owner in owners], texts, ids, task.columns, step, config.steps)
+    with ranks.failing_together("A reward failed in another process, whose message says why."):
+        asked = [prompts[owner].row for owner in owners]
+        judged = task.rewards.judge(asked, texts, ids, task.columns, step, config.steps)
     parts = ranks.gather(judged.parts)
     return Rollout(
         prompts,

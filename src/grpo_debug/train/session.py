@@ -90,7 +90,7 @@ def load_task(config: Config, joined: Ranks) -> Task:
 def _fingerprint(task: Task, config: Config) -> str:
     """Of the prompts and the starting weights, which a resumed run reads again."""
     digest = hashlib.sha256()
-    for prompt in task.prompts:
+    for prompt in [*task.prompts, *task.held_out]:
         digest.update(json.dumps([prompt.ids, prompt.row.columns], sort_keys=True, default=str).encode())
     # Not the weights that are drawn from the seed: another torch or machine may round them otherwise.
     loaded = [weight for name, weight in task.policy.named_parameters() if config.model and "lora_" not in name]
@@ -146,11 +146,13 @@ class _Session:
                 if trainer.steps_done % config.checkpoint_every == 0:
                     self._save()
                 self._notify()
-        except (TrainError, KeyboardInterrupt):
+        except (Exception, KeyboardInterrupt) as error:
             if trainer.between_steps and len(self._logs[METRICS]) == trainer.steps_done:
                 self._save()
             if self._folder and self._saved_at:
                 log.warning(f"Step {self._saved_at} is saved. Continue with: --resume --out {self._folder.path}")
+            if isinstance(error, ranks.SharedError):  # torchrun kills the first process as soon as another exits
+                self._ranks.wait_for_all()
             raise
         self._save()
         if self._folder:

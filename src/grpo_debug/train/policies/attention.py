@@ -89,6 +89,7 @@ class Cache:
         self._visible = F.pad(prompts.real_prefix, (0, room), value=True)[:, None]
         self._layers: dict[object, list[Tensor]] = {}
         self._filled = prompts.prefix.shape[1]
+        self._bias: Tensor | None = None
 
     def prefill(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         self._layers[layer] = [F.pad(_take(part, self._prompts.prefix), (0, 0, 0, self._room)) for part in (key, value)]
@@ -101,11 +102,12 @@ class Cache:
             for stored in self._layers.values():
                 stored[:] = [part[going] for part in stored]
         self._filled += 1
+        self._bias = None
 
     def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         keys, values = (part[:, :, : self._filled] for part in self._layers[layer])
         keys[:, :, -1:], values[:, :, -1:] = key, value
-        bias = _bias(self._visible[..., : self._filled], value)
+        bias = self._bias = _bias(self._visible[..., : self._filled], value) if self._bias is None else self._bias
         if query.is_cpu and query.dtype == torch.float32:  # for so few queries, the fused kernel is slower there
             folded = query.reshape(*keys.shape[:2], -1, query.shape[-1]) * (scale or query.shape[-1] ** -0.5)
             return ((folded @ keys.mT + bias).softmax(-1) @ values).reshape(len(query), 1, query.shape[1], -1)

@@ -33,12 +33,11 @@ class PackedPolicy(Policy):
         packing = Packing(lengths, owners, torch.zeros_like(owners))
         cache = Cache(packing, sampler.max_length - 1)
         layers = self.linear_layers() if keep else []
-        products = Products(layers, lengths, group_size, sampler.max_length - 1)
-        with products.recording() as next_pass:
+        products = Products(layers, self.head, lengths, group_size, sampler.max_length)
+        with torch.inference_mode(), products.recording() as next_pass:
             features = self.features(ids[None], packing.positions[None], cache.prefill)[0, packing.predictors[:, 0]]
             for position in range(sampler.max_length):
-                logits = linear.while_sampling(self.head, features) if layers else self.head(features)
-                token, going = sampler.draw(logits, rows, position)
+                token, going = sampler.draw(self.head(features), rows, position)
                 if not going.any():
                     break
                 rows = rows[going]
@@ -53,10 +52,11 @@ class PackedPolicy(Policy):
         fed = mask[:, 1:]  # a completion's last token predicts nothing
         packing = Packing(prompt_lengths, prompt_ids.new_tensor(batch.owners), fed.sum(1))
         ids = torch.cat([prompt_ids, batch.tokens[:, :-1][fed]])
-        with products.replaying(batch.rows, fed) if products else nullcontext():
+        with products.replaying(batch.rows, mask) if products else nullcontext():
             features = self.features(ids[None], packing.positions[None], packing)[0]
-        features = features.index_select(0, packing.predictors[mask[:, : packing.predictors.shape[1]]])
-        return self._scores(head.log_probs(self.head, features, batch.tokens[mask], temperature), features, mask)
+            features = features.index_select(0, packing.predictors[mask[:, : packing.predictors.shape[1]]])
+            logp = head.log_probs(self.head, features, batch.tokens[mask], temperature)
+        return self._scores(logp, features, mask)
 
     def tokens_computed(self, prompt_length: int, length: int, first_of_prompt: bool) -> int:
         return length + prompt_length * first_of_prompt
