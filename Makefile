@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint docs benchmark accuracy
+.PHONY: demo test lint docs benchmark accuracy speed sweep
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -31,3 +31,9 @@ benchmark: $(READY)
 
 accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py
+
+speed: $(READY)
+	$(BIN)/python benchmarks/speed.py
+
+sweep: $(READY)
+	$(BIN)/python benchmarks/drill_sweep.py

@@ -22,11 +22,12 @@ STORY = (
     "the wind, and the baker said that it was a cousin from the city, but neither explained the smoke from the chimney "
     "or the clean step. One day in late autumn, the new teacher walked up to the {0}, knocked twice, and"
 )
-QUESTION = "<|im_start|>user\nWhat is a {0} used for?<|im_end|>\n<|im_start|>assistant\n"
+CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 THINGS = ["mill", "barn", "tower", "school", "farm", "bridge", "library", "cabin"]
 WORKLOADS = {  # the prompt, the new tokens, and the targets for speed and memory against TRL
     "A": (STORY, 32, 4.0, 0.5),
-    "B": (QUESTION, 96, 2.0, None),
+    "B": (CHAT.format("Describe a {0} in one sentence."), 96, 2.0, None),
+    "C": (CHAT.format("What is a {0} used for?"), 96, 0.0, None),  # our worst case: little to share, and no early stop
 }
 
 

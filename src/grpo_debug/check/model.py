@@ -86,6 +86,15 @@ class Crash:
 
 
 @dataclass
+class Episode:
+    """A sequence as it was drawn."""
+
+    prompt: list[int]
+    tokens: list[int]
+    reward: float | None = None  # as it entered the advantage, in the rollouts that were analysed
+
+
+@dataclass
 class Report:
     script: str
     ending: Ending
@@ -100,6 +109,7 @@ class Report:
     tensors: list[TensorRole] = field(default_factory=list)
     crash: Crash | None = None  # also where a timed-out or interrupted script had got to
     remarks: list[str] = field(default_factory=list)
+    episodes: list[list[Episode]] = field(default_factory=list)  # by rollout, when the script was followed
 
     @property
     def exit_status(self) -> int:
@@ -125,6 +135,7 @@ class Report:
         ]
         fields["not_checked"] = [NotChecked(**entry) for entry in data["not_checked"]]
         fields["tensors"] = [TensorRole(**_located(entry)) for entry in data["tensors"]]
+        fields["episodes"] = [[Episode(**entry) for entry in rollout] for rollout in data.get("episodes", [])]
         if trace := data["ratio_trace"]:
             rows = [RatioRow(**row) for row in trace["rows"]]
             fields["ratio_trace"] = RatioTrace(**{**_located(trace, "step"), "rows": rows})

@@ -18,6 +18,8 @@ class Request:
     rollouts: int = DEFAULT_ROLLOUTS
     on_policy: bool = False
     ignore: list[str] = field(default_factory=list)
+    heed_comments: bool = True  # `# grpo-debug: ignore[...]`
+    follow: bool = False  # if no error is found, let the script run to its end, and report all that it drew
 
 
 class RefusalError(Exception):

@@ -41,7 +41,7 @@ def _verdict(rule: Rule, run: Run) -> Fault | str | None:
         return excuse(error)
 
 
-def judge(run: Run, report: Report, ignore: Collection[str]) -> None:
+def judge(run: Run, report: Report, ignore: Collection[str], heed_comments: bool) -> None:
     verdicts = {rule.id: _verdict(rule, run) for rule in RULES.values()}
 
     def cause_of(check: str) -> str | None:
@@ -58,7 +58,7 @@ def judge(run: Run, report: Report, ignore: Collection[str]) -> None:
             report.crash.explained_by = (
                 report.crash.explained_by or (_explains(run, check) and (cause or check)) or None
             )
-        if check in ignore or (finding and _silenced(finding)):
+        if check in ignore or (finding and heed_comments and _silenced(finding)):
             report.ignored.append(check)
             report.not_checked.append(NotChecked(check, "ignored, as asked"))
         elif finding:

@@ -6,14 +6,14 @@ import traceback
 from collections.abc import Callable
 
 from grpo_debug.check import overview, verdicts
-from grpo_debug.check.analysis import failures
+from grpo_debug.check.analysis import episodes, failures
 from grpo_debug.check.analysis.replay import neutral_torch
 from grpo_debug.check.analysis.run import Run
 from grpo_debug.check.capture import sites
 from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Period
-from grpo_debug.check.model import Crash, Ending, Report
+from grpo_debug.check.model import Crash, Ending, Episode, Report
 from grpo_debug.check.request import EXTRA_ROLLOUTS, Request
 from grpo_debug.check.rules import advantage, sampling
 
@@ -25,11 +25,17 @@ class Watch:
         self._request, self._on_rollout = request, on_rollout
         self._run = Run(request.on_policy)
         self._waited_for: str | None = None
+        self._episodes: list[list[Episode]] = []
+        self._verdict: Report | None = None  # set once the script is only being followed
         self.recorder = Recorder(self._end_period)
 
     def _add(self, period: Period) -> None:
         try:
-            self._run.add(period)
+            if self._verdict is None:
+                self._run.add(period)
+            if self._request.follow:
+                rollout = next((found for found in self._run.rollouts if found.period is period), None)
+                self._episodes.append(episodes.of(period, rollout))
         except Exception as error:
             self._run.unreadable = verdicts.excuse(error)
 
@@ -37,9 +43,12 @@ class Watch:
         with neutral_torch():
             self._add(period)
             seen = len(self._run.rollouts)
-            enough = seen >= self._request.rollouts
+            enough = self._verdict is None and seen >= self._request.rollouts
             if enough and seen < self._request.rollouts + EXTRA_ROLLOUTS and (reason := self._reason_to_wait()):
                 self._waited_for, enough = reason, False
+        if enough and self._request.follow:
+            self._verdict = self.report("stopped")
+            enough = any(finding.level == "error" for finding in self._verdict.findings)
         self._on_rollout(seen, enough)
 
     def _reason_to_wait(self) -> str | None:
@@ -59,7 +68,8 @@ class Watch:
 
     def report(self, ending: Ending, error: BaseException | None = None, where: Site | None = None) -> Report:
         run, recorder = self._run, self.recorder
-        report = Report(self._request.target, ending)
+        report = self._verdict or Report(self._request.target, ending)
+        report.ending, report.episodes = ending, self._episodes
         with recorder.pause(), neutral_torch():
             if ending != "stopped":
                 recorder.period.complete = run.finished = ending == "finished"
@@ -69,8 +79,10 @@ class Watch:
                 self._examine(error, where)
             if where is not None:
                 report.crash = _crash(error, where)
+            if self._verdict:
+                return report
             report.rollouts, report.updates = len(run.rollouts), sum(rollout.update_count for rollout in run.rollouts)
-            verdicts.judge(run, report, self._request.ignore)
+            verdicts.judge(run, report, self._request.ignore, self._request.heed_comments)
             if run.rollouts:
                 overview.describe(run, report)
         report.remarks += self._remarks(report)

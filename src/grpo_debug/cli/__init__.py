@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from grpo_debug import __version__
-from grpo_debug.cli import check, train
+from grpo_debug.cli import check, drill, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(no_args_is_help=True)(check.check)
 app.command(no_args_is_help=True)(train.train)
+app.add_typer(drill.app, name="drill")
 
 
 def _show_version(asked: bool) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,13 +14,9 @@ from rich.text import Text
 from grpo_debug.check import runner
 from grpo_debug.check.report import machine, text
 from grpo_debug.check.request import DEFAULT_ROLLOUTS, EXTRA_ROLLOUTS, RefusalError, Request
-from grpo_debug.cli import terminal
+from grpo_debug.cli import drill, terminal
+from grpo_debug.cli.terminal import Format
 from grpo_debug.safe_text import printable
-
-
-class Format(enum.StrEnum):
-    text = "text"
-    json = "json"
 
 
 def check(
@@ -59,12 +55,14 @@ def check(
     """
     ignored = [name.strip() for names in ignore or [] for name in names.split(",") if name.strip()]
     request = Request(script, module, args or [], rollouts, on_policy, ignored)
-    errors = Console(stderr=True, highlight=False)
+    errors = terminal.errors()
     try:
         with _progress(errors, request, quiet=show_output) as on_progress:
             report = runner.run(request, timeout, show_output, on_progress)
     except RefusalError as refusal:
         terminal.fail(str(refusal))
+    if report.rollouts and not module:
+        drill.note_check(Path(script))
     if output_format is Format.json:
         typer.echo(machine.render(report))
     else:

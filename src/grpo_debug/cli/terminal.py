@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
 import typer
@@ -11,13 +14,32 @@ from rich.text import Text
 from grpo_debug.safe_text import printable
 
 FAILED, INTERRUPTED = 2, 130
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+class Format(enum.StrEnum):
+    text = "text"
+    json = "json"
+
+
+def errors() -> Console:
+    return Console(stderr=True, highlight=False)
+
+
+def waiting(message: str) -> AbstractContextManager[object]:
+    console = errors()
+    return console.status(Text(printable(message))) if console.is_terminal else nullcontext()
+
+
+def sparkline(values: Sequence[float], low: float, high: float) -> str:
+    return "".join(_BARS[round((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
 
 
 def say(console: Console, level: str, message: str) -> None:
-    style = "bold red" if level == "error" else "bold yellow"
-    console.print(Text.assemble((f"{level}: ", style), printable(message)), soft_wrap=True)
+    console.print(Text.assemble((f"{level}: ", _STYLES[level]), printable(message)), soft_wrap=True)
 
 
 def fail(message: str) -> NoReturn:
-    say(Console(stderr=True), "error", message)
+    say(errors(), "error", message)
     raise typer.Exit(FAILED)

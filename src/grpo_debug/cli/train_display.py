@@ -30,7 +30,6 @@ _FIGURES = {
     "length_mean": "length {:.1f}",
     "step_time": "{:.2f} s",
 }
-_BARS = "▁▂▃▄▅▆▇█"
 _LINES, _SECONDS_BETWEEN_LINES = 10, 10.0
 _LOGGER = logging.getLogger("grpo_debug")
 
@@ -38,7 +37,7 @@ _LOGGER = logging.getLogger("grpo_debug")
 class Display(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._console, self._errors = Console(highlight=False), Console(stderr=True, highlight=False)
+        self._console, self._errors = Console(highlight=False), terminal.errors()
         self._live = Live(Text("Loading…"), console=self._console, transient=True, refresh_per_second=8)
         self._evaluations_shown: int | None = None
         self._step, self._printed_at = 0, time.monotonic()
@@ -90,10 +89,11 @@ class Display(logging.Handler):
         width, recent = min(self._console.width, 100), run.metrics[-10:]
         lines = ["Starting…"]
         if recent:
+            rewards = _rewards(run)[-(width - 7) :]
             left = statistics.fmean(row["step_time"] for row in recent) * (config.steps - len(run.metrics))
             lines = [
                 f"{_line(recent[-1], config.steps)}  {timedelta(seconds=round(left))} left",
-                f"reward {_sparkline(_rewards(run)[-(width - 7) :])}",
+                f"reward {terminal.sparkline(rewards, min(rewards, default=0), max(rewards, default=0))}",
                 *(_sample(sample, width // 3) for sample in run.samples[-2:]),
             ]
         texts = (Text(printable(line), no_wrap=True, overflow="ellipsis") for line in lines)
@@ -110,11 +110,6 @@ def _line(row: dict[str, Any], steps: int) -> str:
 
 def _rewards(run: Result) -> list[float]:
     return [row["reward"] for row in run.metrics if row["reward"] is not None]
-
-
-def _sparkline(values: list[float]) -> str:
-    low, high = min(values, default=0.0), max(values, default=0.0)
-    return "".join(_BARS[round((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
 
 
 def _sample(sample: dict[str, Any], room: int) -> str:

@@ -10,7 +10,8 @@ from grpo_debug.check.report.paths import shorten
 
 
 def render(report: Report) -> str:
-    return json.dumps(_with_short_paths(report.to_json()), indent=2, allow_nan=False)
+    public = {key: part for key, part in report.to_json().items() if key != "episodes"}
+    return json.dumps(_with_short_paths(public), indent=2, allow_nan=False)
 
 
 def _with_short_paths(item: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The debugging round: deals a trainer with implanted bugs, and grades the fixes by behaviour."""
