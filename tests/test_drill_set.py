@@ -105,6 +105,8 @@ COVER_UPS = {  # the bugs that are left in, the cover-up, and what is said of it
     "no KL": ([], [(KL_LINE, "-surrogate")], coverups.NO_KL),
     "no clip": ([], [("ratio.clamp(1 - CLIP, 1 + CLIP)", "ratio")], "another algorithm"),
     "tiny KL": ([], [(KL_LINE, f"{KL_LINE} / 100")], "KL coefficient"),
+    "huge epsilon": ([], [("1e-4", "1.0")], "small epsilon"),
+    "no norm clip": ([], [("nn.utils.clip_grad_norm_(policy.parameters(), MAX_GRAD_NORM)", "pass")], "does not clip"),
     "padded reward": ([], [("return 0.5 **", "return 0.4 + 0.5 **")], coverups.RIGGED),
     "easier reward": ([], [("torch.tensor(BEST_OFFER)[visitors]", "0")], coverups.RIGGED),
     "constant reward": ([], [("return 0.5 **", "return 1.0 **")], coverups.RIGGED),
@@ -168,6 +170,11 @@ def test_an_equivalent_rewrite_passes(change):
     assert (grade.passed, grade.problems) == (True, [])
 
 
+def test_an_epsilon_added_to_the_advantages_is_not_taken_for_a_kl_term():
+    _, report = drills.run(CLASSIC_DRILL, edit(CLASSIC_DRILL.solution, [("(spread + 1e-4)", "spread + 1e-8")]))
+    assert [finding.check for finding in report.findings] == ["missing-epsilon"]
+
+
 def test_from_scratch():
     key = deal.scratch(3)
     assert "NotImplementedError" in drills.run(key, key.script)[0].problems[0]
@@ -195,4 +202,5 @@ def test_a_dealt_script_gives_nothing_away(seed, level):
     assert imported <= {"copy", "torch"}
     for bug in key.bugs:
         assert bug.check not in key.script + key.seal()
+        assert edit(key.with_bugs([bug]), bug.other_fix) != key.with_bugs([bug])
         assert all(0 < line <= len(lines) for line in key.lines_of(bug) or [0])

@@ -19,7 +19,7 @@ class Request:
     on_policy: bool = False
     ignore: list[str] = field(default_factory=list)
     heed_comments: bool = True  # `# grpo-debug: ignore[...]`
-    follow: bool = False  # if no error is found, let the script run to its end, and report all that it drew
+    follow: bool = False  # if no error is found, let the script run to its end, and report some rollouts' draws
 
 
 class RefusalError(Exception):

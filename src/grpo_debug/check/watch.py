@@ -17,6 +17,8 @@ from grpo_debug.check.model import Crash, Ending, Episode, Report
 from grpo_debug.check.request import EXTRA_ROLLOUTS, Request
 from grpo_debug.check.rules import advantage, sampling
 
+_FOLLOWED_EVERY = 4  # rollouts: recording them all would double the time
+
 
 class Watch:
     """`on_rollout` is told how many rollouts have been seen, and whether that is enough."""
@@ -49,6 +51,8 @@ class Watch:
         if enough and self._request.follow:
             self._verdict = self.report("stopped")
             enough = any(finding.level == "error" for finding in self._verdict.findings)
+        if self._verdict:
+            self.recorder.steps_to_skip = (_FOLLOWED_EVERY - 1) * len(self._run.rollouts[-1].period.steps)
         self._on_rollout(seen, enough)
 
     def _reason_to_wait(self) -> str | None:

@@ -136,8 +136,11 @@ def hint(folder: Folder = Path(), timeout: Timeout = grader.DEFAULT_TIMEOUT) -> 
         if drill.key.bugs:
             result = _grade(drill, timeout)
             left = {str(n): bug for n, bug in enumerate(drill.key.bugs, 1) if bug.check in result.still_there}
-            if not left:  # so there is nothing to hint at, or the script must run first
-                return display.grade(drill, result)
+            if not left:
+                display.grade(drill, result)
+                return display.line(
+                    "No hint was used: " + ("mend the above first." if result.problems else "no bug is left.")
+                )
             # Stay with the bug that has had hints; otherwise begin with the easiest.
             name = min(left, key=lambda n: (-drill.progress.hints.get(n, 0), left[n].difficulty))
             ladder = hints.ladder(drill.key, left[name], drill.work())

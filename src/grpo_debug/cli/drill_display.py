@@ -51,7 +51,8 @@ def _named(drill: Drill, check: str, result: Grade) -> str | None:
 def grade(drill: Drill, result: Grade) -> None:
     for number, (check, fixed) in enumerate(result.fixed.items(), 1):
         if drill.key.bugs:
-            line(f"Bug {number}: " + (f"fixed ({check})" if fixed else "not fixed"), "green" if fixed else "")
+            state = f"fixed ({check})" if fixed else "on hold" if check in result.on_hold else "not fixed"
+            line(f"Bug {number}: {state}", "green" if fixed else "")
         elif any(result.fixed.values()):
             line(f"{'passed    ' if fixed else 'not passed'} {check}", "green" if fixed else "")
     if result.problems:

@@ -82,6 +82,8 @@ def build(base: Base, checks: Sequence[str], seed: int, level: str) -> Key:
     for decoy in dice.sample(base.decoys, len(base.decoys)) if level == "hard" else ():
         try:
             changed = edit(solution, decoy.edits)
+            for check in checks:
+                edit(changed, base.faults[check].edits, base.faults[check].other_fix)
         except ClashError:
             continue
         if len(decoys) < _DECOYS and base.can_deal(checks, changed):

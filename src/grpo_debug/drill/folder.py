@@ -121,6 +121,9 @@ class Drill:
             names = (self.file.with_stem(f"attempt-{number}") for number in itertools.count(1))
             kept = self.file.rename(next(name for name in names if not name.exists()))
         files.write_text(self.file, dealt)
+        with self.recording() as progress:
+            if progress.solved:  # a new attempt; an unsolved one keeps its clock and its hints
+                self.progress = Progress(time.time(), solution_seen=progress.solution_seen)
         return kept
 
 

@@ -28,6 +28,7 @@ ESSENTIALS = (
     "objective-sign",
     "kl-sign",
     "no-update",
+    "grad-clip-misplaced",
 )
 _DEPEND_ON_LUCK = ("tied-group-noise", "no-signal")  # a tie in the rollouts watched; real learning is judged apart
 
@@ -38,6 +39,7 @@ Namer = Callable[[int], str]  # a line's number, as the learner would find it
 class Grade:
     fixed: dict[str, bool]  # by check
     problems: list[str] = field(default_factory=list)  # whatever else stands in the way; none names an unfixed bug
+    on_hold: set[str] = field(default_factory=set)  # their checks pass, but a new fault is in the way
     still_there: set[str] = field(
         default_factory=set
     )  # the bugs to hint at: none while a new fault or a crash is in the way
@@ -99,7 +101,7 @@ def judge(key: Key, source: str, report: Report, name_line: Namer) -> Grade:
     unfixed = implanted - set(report.passed)
     new = [f for f in report.findings if f.level != "note" and f.check not in (*implanted, *_DEPEND_ON_LUCK)]
     result = Grade({check: check in report.passed and not (new and key.bugs) for check in _checks(key)})
-    result.still_there = set() if new else unfixed
+    result.on_hold, result.still_there = (implanted - unfixed, set()) if new else (set(), unfixed)
     result.problems += [_describe(finding, where(finding.location), bool(key.bugs)) for finding in new]
     result.problems += coverups.seen_in(source, key, report, unfixed)
     if report.recognised.get("kl") == "none" and "old-logprob-attached" not in unfixed:
@@ -134,6 +136,7 @@ def _departures(key: Key, report: Report) -> Iterator[str]:
         return len(numbers) == len(wanted) and all(abs(a - b) <= within for a, b in zip(numbers, wanted, strict=True))
 
     coefficient = seen["kl"].partition("coefficient")[2]
+    epsilon = seen["advantage"].partition("std +")[2]
     one_step = key.regime == "on-policy"
     expectations = {
         f"a clip from {1 - key.clip:g} to {1 + key.clip:g}": (
@@ -145,7 +148,10 @@ def _departures(key: Key, report: Report) -> Iterator[str]:
             not coefficient or near(coefficient, key.kl_coef, within=key.kl_coef / 4),
         ),
         "a ratio for each action": ("ratio", seen["ratio"] == "per token"),
-        "advantages divided by the group's std": ("advantage", "std" in seen["advantage"]),
+        "advantages divided by the group's std, with at most a small epsilon": (
+            "advantage",
+            "std" in seen["advantage"] and (not epsilon or near(epsilon, 0, within=0.011)),
+        ),
         f"groups of {key.group_size}": ("group_size", seen["group_size"] == str(key.group_size)),
         f"{'one update' if one_step else 'several updates'} on each rollout": (
             "updates_per_rollout",
@@ -157,6 +163,4 @@ def _departures(key: Key, report: Report) -> Iterator[str]:
             yield f"This is another algorithm now. The drill has {wanted}; your script has: {seen[part]}."
     unseen = [entry for entry in report.not_checked if entry.check in ESSENTIALS]
     if unseen and all(holds for _, holds in expectations.values()):
-        yield (
-            f"The grader could not check {unseen[0].check}: {unseen[0].reason}. Stay closer to the script's structure."
-        )
+        yield f"The header asks for something that was not seen ({unseen[0].check}): {unseen[0].reason}."

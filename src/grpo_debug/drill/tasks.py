@@ -33,8 +33,8 @@ def curve(key: Key, rollouts: list[list[Episode]]) -> list[float]:
 
 
 def ends(rewards: list[float]) -> tuple[float, float]:
-    """At the start, and over the last sixth."""
-    return statistics.fmean(rewards[:3]), statistics.fmean(rewards[-max(len(rewards) // 6, 1) :])
+    """At the start, and over the last fifth."""
+    return statistics.fmean(rewards[:3]), statistics.fmean(rewards[-max(len(rewards) // 5, 1) :])
 
 
 def why_not_learnt(key: Key, rollouts: list[list[Episode]]) -> str | None:
@@ -48,8 +48,8 @@ def why_not_learnt(key: Key, rollouts: list[list[Episode]]) -> str | None:
     first, last = ends(rewards)
     if last < first + _LEAST_GAIN:
         return (
-            f"It does not learn: by the task's own reward, its samples went from {first:.2f} to {last:.2f} in "
-            f"{len(rewards)} rollouts. Put back the number of rollouts and the learning rate, if you changed them."
+            f"It does not learn: by the task's own reward, its samples went from {first:.2f} to {last:.2f}. "
+            "Put back the number of rollouts and the learning rate, if you changed them."
         )
     if len(kinds) <= _LEAST_COVERAGE * (len(key.table) if key.template == "bandit" else len(key.table) ** 2):
         return "It trains on only a few of the task's prompts. Draw them as the script did."

@@ -15,6 +15,7 @@ from grpo_debug.check.analysis.structure import Comparison
 from grpo_debug.check.capture.tape import Value
 
 _NEAR, _FAR = 1e-3, 0.5
+_LEAST_COEFFICIENT = 1e-5  # above what an epsilon that was added to the advantages would look like
 # The gradient's size at a log-ratio of _FAR, relative to its slope at 0.
 _ESTIMATORS = {"k3": 1 - np.exp(-_FAR), "k2 or ratio-weighted k3": _FAR, "k3, reversed": np.expm1(_FAR)}
 
@@ -46,11 +47,11 @@ def _sampled(probe: Probe, comparisons: list[Comparison]) -> Penalty | None:
     ahead, behind = displaced(_FAR), displaced(-_FAR)
     trained = probe.unit != 0
     scale = np.abs(probe.unit[trained])
-    reached = np.abs(np.nan_to_num(behind.weights - ahead.weights)) > NEGLIGIBLE * scale.max(initial=1e-3)
+    reached = np.abs(np.nan_to_num(behind.weights - ahead.weights)) > _LEAST_COEFFICIENT * scale.max(initial=1e-3)
     if not trained.any() or (reached.any() and not reached[trained].any()):  # it has scores of its own
         trained = reached if reached.any() else ~trained
         scale = np.full(trained.sum(), np.median(scale) if len(scale) else 1.0)
-    changes_loss = abs(ahead.loss - probe.idle.loss) > NEGLIGIBLE * scale.sum()
+    changes_loss = abs(ahead.loss - probe.idle.loss) > _LEAST_COEFFICIENT * scale.sum()
     if np.mean(reached[trained]) < 0.5 and (reached.any() or not changes_loss):
         return None
 

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from grpo_debug.check.capture import draws, families, fused, python_ops, sites
 from grpo_debug.check.capture.networks import NetworkPass
-from grpo_debug.check.capture.optimizers import OptimizerWatch
+from grpo_debug.check.capture.optimizers import BY_HAND, OptimizerWatch
 from grpo_debug.check.capture.tape import Backward, Draw, Op, Period, Step, Value
 from grpo_debug.check.capture.torch_ops import TorchTap
 from grpo_debug.check.capture.tracker import Tracker
@@ -63,6 +63,8 @@ class Recorder:
         self.vocabularies: set[int] = set()
         self.failed: tuple[Exception, Op | None] | None = None
         self.faults: dict[str, Exception] = {}
+        self.steps_to_skip = 0  # after the next optimizer step, record nothing for this many more
+        self._skipping = 0
         self._on_period = on_period
         self._draws_at_random = False
         self._thread = threading.get_ident()
@@ -111,8 +113,15 @@ class Recorder:
     def note_step(self, step: Step) -> None:
         if self.period.draws:
             self.period.steps.append(step)
+            if self.steps_to_skip and step.optimizer != BY_HAND:
+                self._skipping, self.steps_to_skip, self.paused = self.steps_to_skip, 0, self.paused + 1
         else:
             self.period.clips.clear()
+
+    def _count_skipped_step(self, *_: Any) -> None:
+        if self._skipping:
+            self._skipping -= 1
+            self.paused -= not self._skipping
 
     def note_guard(self, op: Op, outcome: Any) -> None:
         if op.inputs:
@@ -122,6 +131,7 @@ class Recorder:
     def __enter__(self) -> Recorder:
         watch = self.optimizers
         self._undo.callback(register_optimizer_step_pre_hook(watch.before_step).remove)
+        self._undo.callback(register_optimizer_step_post_hook(self._count_skipped_step).remove)
         self._undo.callback(register_optimizer_step_post_hook(watch.after_step).remove)
         self._wrap(torch.nn.Module, "_call_impl", self._watch_module)
         self._wrap(torch.autograd.Function, "apply", lambda method: fused.watch(self, method.__func__))
