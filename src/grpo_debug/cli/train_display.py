@@ -92,7 +92,8 @@ class Display(logging.Handler):
             rewards = _rewards(run)[-(width - 7) :]
             left = statistics.fmean(row["step_time"] for row in recent) * (config.steps - len(run.metrics))
             lines = [
-                f"{_line(recent[-1], config.steps)}  {timedelta(seconds=round(left))} left",
+                f"step {len(run.metrics)} of {config.steps}, {timedelta(seconds=round(left))} left",
+                _figures(recent[-1]),
                 f"reward {terminal.sparkline(rewards, min(rewards, default=0), max(rewards, default=0))}",
                 *(_sample(sample, width // 3) for sample in run.samples[-2:]),
             ]
