@@ -19,18 +19,13 @@ from typing import NoReturn
 
 import psutil
 
+from grpo_debug import files
 from grpo_debug.check import request as protocol
 from grpo_debug.check.capture import rewrite, sites
 from grpo_debug.check.model import Ending, Report
 from grpo_debug.check.request import RefusalError, Request
 from grpo_debug.check.rules import RULES
 from grpo_debug.check.watch import Watch
-
-
-def _write(path: Path, text: str) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def _vanish() -> NoReturn:
@@ -95,10 +90,10 @@ def main(folder: Path) -> None:
     process = os.getpid()
 
     def deliver(report: Report) -> None:
-        _write(folder / protocol.REPORT_FILE, json.dumps(report.to_json(), allow_nan=False))
+        files.write_text(folder / protocol.REPORT_FILE, json.dumps(report.to_json(), allow_nan=False))
 
     def on_rollout(seen: int, enough: bool) -> None:
-        _write(folder / protocol.PROGRESS_FILE, str(seen))
+        files.write_text(folder / protocol.PROGRESS_FILE, str(seen))
         if enough:
             stop("stopped")
 
@@ -125,7 +120,7 @@ def main(folder: Path) -> None:
             _check_ids(request.ignore)
             exec(_load(request, script), vars(script))
     except RefusalError as refusal:
-        _write(folder / protocol.REFUSAL_FILE, str(refusal))
+        files.write_text(folder / protocol.REFUSAL_FILE, str(refusal))
     except BaseException as error:
         if os.getpid() != process:  # a fork of the script, which has no report to give
             raise

@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from grpo_debug import home
+from grpo_debug.check.model import INTERRUPTED
 from grpo_debug.cli import drill_display as display
 from grpo_debug.cli import terminal
 from grpo_debug.cli.terminal import Format
@@ -53,7 +54,7 @@ def _explained() -> Iterator[None]:
             f"{error.filename or 'A file'} cannot be used: {error.strerror}. Check the path and its permissions."
         )
     except KeyboardInterrupt:
-        raise typer.Exit(terminal.INTERRUPTED) from None
+        raise typer.Exit(INTERRUPTED) from None
 
 
 def _any_seed(seed: int | None) -> int:

@@ -11,10 +11,10 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from grpo_debug.check.model import FAILED, Level
+from grpo_debug.check.report.text import STYLES
 from grpo_debug.safe_text import printable
 
-FAILED, INTERRUPTED = 2, 130
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -36,8 +36,8 @@ def sparkline(values: Sequence[float], low: float, high: float) -> str:
     return "".join(_BARS[round((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
 
 
-def say(console: Console, level: str, message: str) -> None:
-    console.print(Text.assemble((f"{level}: ", _STYLES[level]), printable(message)), soft_wrap=True)
+def say(console: Console, level: Level, message: str) -> None:
+    console.print(Text.assemble((f"{level}: ", STYLES[level]), printable(message)), soft_wrap=True)
 
 
 def fail(message: str) -> NoReturn:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from grpo_debug.check.model import INTERRUPTED
 from grpo_debug.cli import terminal
 from grpo_debug.cli.train_display import Display
 
@@ -65,5 +66,5 @@ def train(
     except TrainError as error:
         terminal.fail(str(error))
     except KeyboardInterrupt:
-        raise typer.Exit(terminal.INTERRUPTED) from None
+        raise typer.Exit(INTERRUPTED) from None
     display.conclude(result, out)

@@ -40,9 +40,7 @@ class Grade:
     fixed: dict[str, bool]  # by check
     problems: list[str] = field(default_factory=list)  # whatever else stands in the way; none names an unfixed bug
     on_hold: set[str] = field(default_factory=set)  # their checks pass, but a new fault is in the way
-    still_there: set[str] = field(
-        default_factory=set
-    )  # the bugs to hint at: none while a new fault or a crash is in the way
+    still_there: set[str] = field(default_factory=set)  # to hint at; none while a new fault or a crash is in the way
     rewards: tuple[float, float] | None = None  # at the start and at the end, by the task's own measure
 
     @property

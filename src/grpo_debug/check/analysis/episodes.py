@@ -22,9 +22,8 @@ def of(period: Period, rollout: Rollout | None) -> list[Episode]:
     found: dict[int, Episode] = {}
     prompts: dict[int, dict[int, list[int]]] = {}
     for draw, token in enumerate(sequences.token.tolist()):
-        first = sequences.first_of(draw)
-        if first == draw and sequences.calls[sequences.call[draw]].method not in DETERMINISTIC:
-            call = int(sequences.call[draw])
+        first, call = sequences.first_of(draw), int(sequences.call[draw])
+        if first == draw and sequences.calls[call].method not in DETERMINISTIC:
             if call not in prompts:
                 prompts[call] = _prompts(sequences, call)
             found[draw] = Episode(prompts[call].get(draw, []), [], rewards.get(draw))

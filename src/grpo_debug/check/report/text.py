@@ -16,7 +16,7 @@ from grpo_debug.check.model import Finding, Level, Location, RatioTrace, Report
 from grpo_debug.check.report.paths import shorten
 from grpo_debug.safe_text import printable
 
-_STYLES: dict[Level, str] = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+STYLES: dict[Level, str] = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _FRAME = "blue"
 _MOST_TRACE_ROWS = 16
 _TRACEBACK_LINES = 14
@@ -36,7 +36,7 @@ def show(report: Report, console: Console, verbose: bool = False) -> None:
 
 
 def _show_finding(finding: Finding, console: Console) -> None:
-    style = _STYLES[finding.level]
+    style = STYLES[finding.level]
     console.print(Text.assemble((f"{finding.level}[{finding.check}]", style), (f": {finding.message}", "bold")))
     _show_frame(finding.location, finding.related, style, console)
     notes = [("evidence", finding.detail), ("effect", finding.effect), ("fix", finding.fix)]
@@ -194,8 +194,8 @@ def _count(number: int, noun: str) -> str:
 
 def _summary(report: Report) -> Text:
     levels = Counter(finding.level for finding in report.findings)
-    found = ", ".join(_count(levels[level], level) for level in _STYLES if level in levels)
-    style = next((style for level, style in _STYLES.items() if level in levels and level != "note"), "bold")
+    found = ", ".join(_count(levels[level], level) for level in STYLES if level in levels)
+    style = next((style for level, style in STYLES.items() if level in levels and level != "note"), "bold")
     if not report.rollouts:
         lead = f"{found}. Nothing else" if found else "Nothing"
         return Text(f"{lead} could be judged: no policy-gradient loss was seen.", style)
