@@ -14,6 +14,11 @@ os.environ.update(
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 
+@pytest.fixture(autouse=True)
+def _own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRPO_DEBUG_HOME", str(tmp_path / "home"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Builds a folder with a tiny random model of an architecture, once."""

@@ -109,3 +109,14 @@ def grade(case, folder, places=1):
 
 def run_command(folder, *args, **options):
     return subprocess.run([*COMMAND, *args], cwd=folder, capture_output=True, text=True, timeout=300, **options)
+
+
+def invoke(*args, status=0, typed=None):
+    """The command in this process, which saves loading torch."""
+    from typer.testing import CliRunner
+
+    from grpo_debug.cli import app
+
+    result = CliRunner().invoke(app, [*map(str, args)], input=typed, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result

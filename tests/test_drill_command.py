@@ -8,10 +8,8 @@ import time
 
 import nbformat
 import pytest
-from harness import COMMAND, ROOT, edit, run_command
-from typer.testing import CliRunner
+from harness import COMMAND, ROOT, edit, invoke, run_command
 
-from grpo_debug.cli import app
 from grpo_debug.drill import kit
 from grpo_debug.drill.catalogue import CLASSIC
 from grpo_debug.drill.folder import Drill
@@ -20,13 +18,10 @@ from grpo_debug.drill.folder import Drill
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GRPO_DEBUG_HOME", str(tmp_path / "home"))
 
 
 def drill(*args, status=0):
-    result = CliRunner().invoke(app, ["drill", *args], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
+    return invoke("drill", *args, status=status).output
 
 
 def bugs(folder):
@@ -156,7 +151,7 @@ def test_a_wrong_call(tmp_path, args, message):
     for name in ("notes.txt", ".drill.json"):
         (tmp_path / "mine" / name).write_text("{")
     assert message in drill(*args, status=2)
-    assert {path.name for path in tmp_path.iterdir()} == {"mine"}
+    assert {path.name for path in tmp_path.iterdir()} - {"home"} == {"mine"}
 
 
 def test_dealing_needs_no_torch():

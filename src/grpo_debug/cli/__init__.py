@@ -7,12 +7,16 @@ from typing import Annotated
 import typer
 
 from grpo_debug import __version__
-from grpo_debug.cli import check, drill, train
+from grpo_debug.cli import check, drill, explain, progress, quiz, round, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(no_args_is_help=True)(check.check)
 app.command(no_args_is_help=True)(train.train)
 app.add_typer(drill.app, name="drill")
+app.command()(explain.explain)
+app.command()(quiz.quiz)
+app.command("round")(round.whole_round)
+app.command()(progress.progress)
 
 
 def _show_version(asked: bool) -> None:

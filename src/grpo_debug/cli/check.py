@@ -53,7 +53,7 @@ def check(
     Exit status: 0 no error found; 1 an error found; 2 wrong call, or the script failed for another reason;
     3 no policy-gradient loss was seen.
     """
-    ignored = [name.strip() for names in ignore or [] for name in names.split(",") if name.strip()]
+    ignored = terminal.split(ignore)
     request = Request(script, module, args or [], rollouts, on_policy, ignored)
     errors = terminal.errors()
     try:

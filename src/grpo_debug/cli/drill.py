@@ -1,4 +1,4 @@
-"""`grpo-debug drill`"""
+"""`grpo-debug drill`. Each command imports what it needs, so that `check` does not wait for the catalogue."""
 
 from __future__ import annotations
 
@@ -7,21 +7,19 @@ import enum
 import random
 import shlex
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from grpo_debug import home
-from grpo_debug.check.model import INTERRUPTED
-from grpo_debug.cli import drill_display as display
-from grpo_debug.cli import terminal
-from grpo_debug.cli.terminal import Format
-from grpo_debug.drill import catalogue, deal, effects, grader, hints, kit, sheet
+from grpo_debug.cli import records, terminal
+from grpo_debug.cli.terminal import Format, FormatOption
+from grpo_debug.drill import DEFAULT_TIMEOUT, RECORD
 from grpo_debug.drill.errors import DrillError
-from grpo_debug.drill.folder import SHEET, Drill
-from grpo_debug.drill.grader import Grade
+
+if TYPE_CHECKING:
+    from grpo_debug.drill.folder import Drill
+    from grpo_debug.drill.grader import Grade
 
 app = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Practise or run the debugging round of an interview."
@@ -43,77 +41,103 @@ Notebook = Annotated[bool, typer.Option("--notebook", help="Write train.ipynb, n
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds before the script is taken to hang.")]
 
 
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except DrillError as error:
-        terminal.fail(str(error))
-    except OSError as error:
-        terminal.fail(
-            f"{error.filename or 'A file'} cannot be used: {error.strerror}. Check the path and its permissions."
-        )
-    except KeyboardInterrupt:
-        raise typer.Exit(INTERRUPTED) from None
-
-
-def _any_seed(seed: int | None) -> int:
+def any_seed(seed: int | None) -> int:
     return random.randrange(100_000) if seed is None else seed
 
 
 def _announce(drill: Drill) -> None:
-    display.line(f"Wrote {drill.file} (seed {drill.key.seed}). The task is in {drill.path / SHEET}.")
-    display.line(
-        f"You have {sheet.MINUTES} minutes from now. To grade: grpo-debug drill grade {shlex.quote(str(drill.path))}"
+    from grpo_debug.drill.sheet import MINUTES, SHEET
+
+    terminal.line(f"Wrote {drill.file} (seed {drill.key.seed}). The task is in {drill.path / SHEET}.")
+    terminal.line(
+        f"You have {MINUTES} minutes from now. To grade: grpo-debug drill grade {shlex.quote(str(drill.path))}"
     )
+
+
+def deal_into(folder: Path, seed: int | None, bugs: str | None, level: Level | None, notebook: bool) -> Drill:
+    from grpo_debug.drill import catalogue, deal, history
+    from grpo_debug.drill.folder import Drill
+
+    checks, name = deal.parse_bugs(bugs) if bugs is not None else [], level and level.value
+    if seed is None and not checks:
+        with records.progress() as progress:
+            checks = [] if level or progress.drills else list(catalogue.CLASSIC)
+        seed = history.seed_with(progress.due("bugs"), name, any_seed(None))
+    drill = Drill.create(folder, deal.deal(any_seed(seed), name, checks), notebook)
+    with records.progress() as progress:
+        history.note_dealt(progress, drill)
+    return drill
 
 
 @app.command()
 def new(
     folder: NewFolder, seed: Seed = None, bugs: Bugs = None, level: Difficulty = None, notebook: Notebook = False
 ) -> None:
-    """Deal a trainer with three silent bugs. With no options, your first drill is the classic one."""
-    with _explained():
-        marker = home.folder() / "drilled"
-        is_first = seed is None and level is None and not marker.exists()
-        checks = deal.parse_bugs(bugs) if bugs is not None else catalogue.CLASSIC if is_first else ()
-        _announce(Drill.create(folder, deal.deal(_any_seed(seed), level and level.value, checks), notebook))
-    with contextlib.suppress(OSError):  # without it, the next drill is only classic again
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+    """Deal a trainer with three silent bugs. Your first is the classic one; later ones bring back what you missed."""
+    with terminal.explained(DrillError):
+        _announce(deal_into(folder, seed, bugs, level, notebook))
 
 
 @app.command()
 def scratch(folder: NewFolder, seed: Seed = None, notebook: Notebook = False) -> None:
     """Write GRPO yourself, on a bandit, from a skeleton."""
-    with _explained():
-        _announce(Drill.create(folder, deal.scratch(_any_seed(seed)), notebook))
+    from grpo_debug.drill import deal
+    from grpo_debug.drill.folder import Drill
+
+    with terminal.explained(DrillError):
+        _announce(Drill.create(folder, deal.scratch(any_seed(seed)), notebook))
 
 
-def _grade(drill: Drill, timeout: float) -> Grade:
+def graded(drill: Drill, timeout: float = DEFAULT_TIMEOUT) -> Grade:
+    """Grades the work, and records what is fixed."""
+    from grpo_debug.drill import grader
+
     work = drill.work()
     with terminal.waiting("Running your script…"):
-        return grader.grade(drill.key, work.source, None if work.places else drill.file, work.name_line, timeout)
+        result = grader.grade(drill.key, work.source, None if work.places else drill.file, work.name_line, timeout)
+    with drill.recording() as progress:
+        progress.solved = progress.solved or (time.time() if result.passed else None)
+    _note(drill, result, is_over=False)
+    return result
+
+
+def _note(drill: Drill, result: Grade | None, is_over: bool) -> None:
+    from grpo_debug.drill import history
+
+    fixed = [check for check, is_fixed in result.fixed.items() if is_fixed] if result else []
+    with records.progress() as progress:
+        history.note_outcome(progress, drill, fixed, is_over)
+
+
+def give_up(drill: Drill, result: Grade | None = None) -> None:
+    """For when the bugs are about to be named."""
+    with drill.recording() as progress:
+        progress.solution_seen |= not progress.solved
+    _note(drill, result, is_over=True)
 
 
 @app.command()
 def grade(
     folder: Folder = Path(),
-    output_format: Annotated[Format, typer.Option("--format", help="How to print the grade.")] = Format.text,
+    output_format: FormatOption = Format.text,
     watch: Annotated[bool, typer.Option("--watch", help="Grade again at every save, until it passes.")] = False,
-    timeout: Timeout = grader.DEFAULT_TIMEOUT,
+    timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
     """Run your script, and say how many bugs are fixed. It does not name the others.
 
     Exit status: 0 all fixed, and it learns; 1 not yet; 2 wrong call.
     """
-    with _explained():
+    from grpo_debug.cli import drill_display as display
+    from grpo_debug.drill.folder import Drill
+
+    with terminal.explained(DrillError):
         drill = Drill(folder)
         while True:
-            saved, result = _saved_at(drill), _grade(drill, timeout)
-            with drill.recording() as progress:
-                progress.solved = progress.solved or (time.time() if result.passed else None)
-            (display.grade_as_json if output_format is Format.json else display.grade)(drill, result)
+            saved, result = _saved_at(drill), graded(drill, timeout)
+            if output_format is Format.json:
+                display.grade_as_json(drill, result)
+            else:
+                display.grade(drill, result)
             if result.passed or not watch:
                 raise typer.Exit(0 if result.passed else 1)
             with terminal.waiting(f"Watching {drill.file}. Ctrl-C stops."):
@@ -130,24 +154,33 @@ def _saved_at(drill: Drill) -> int | None:
 
 
 @app.command()
-def hint(folder: Folder = Path(), timeout: Timeout = grader.DEFAULT_TIMEOUT) -> None:
+def hint(folder: Folder = Path(), timeout: Timeout = DEFAULT_TIMEOUT) -> None:
     """Give the next hint for a bug that is still there: a symptom, then a probe, then the place."""
-    with _explained():
-        drill, name, ladder = Drill(folder), "scratch", hints.FROM_SCRATCH
-        if drill.key.bugs:
-            result = _grade(drill, timeout)
-            left = {str(n): bug for n, bug in enumerate(drill.key.bugs, 1) if bug.check in result.still_there}
-            if not left:
-                display.grade(drill, result)
-                return display.line(
-                    "No hint was used: " + ("mend the above first." if result.problems else "no bug is left.")
-                )
-            # Stay with the bug that has had hints; otherwise begin with the easiest.
-            name = min(left, key=lambda n: (-drill.progress.hints.get(n, 0), left[n].difficulty))
-            ladder = hints.ladder(drill.key, left[name], drill.work())
-        with drill.recording() as progress:
-            rungs = progress.hints[name] = min(progress.hints.get(name, 0) + 1, len(ladder))
-        display.hints(drill, name, ladder[:rungs], len(ladder))
+    from grpo_debug.drill.folder import Drill
+
+    with terminal.explained(DrillError):
+        hint_for(Drill(folder), timeout)
+
+
+def hint_for(drill: Drill, timeout: float = DEFAULT_TIMEOUT) -> None:
+    from grpo_debug.cli import drill_display as display
+    from grpo_debug.drill import hints
+
+    name, ladder = "scratch", hints.FROM_SCRATCH
+    if drill.key.bugs:
+        result = graded(drill, timeout)
+        left = {str(n): bug for n, bug in enumerate(drill.key.bugs, 1) if bug.check in result.still_there}
+        if not left:
+            display.grade(drill, result)
+            return terminal.line(
+                "No hint was used: " + ("mend the above first." if result.problems else "no bug is left.")
+            )
+        # Stay with the bug that has had hints; otherwise begin with the easiest.
+        name = min(left, key=lambda n: (-drill.progress.hints.get(n, 0), left[n].difficulty))
+        ladder = hints.ladder(drill.key, left[name], drill.work())
+    with drill.recording() as progress:
+        rungs = progress.hints[name] = min(progress.hints.get(name, 0) + 1, len(ladder))
+    display.hints(drill, name, ladder[:rungs], len(ladder))
 
 
 @app.command()
@@ -156,25 +189,31 @@ def solution(
     script: Annotated[bool, typer.Option("--script", help="Print only the corrected script.")] = False,
 ) -> None:
     """Show the fixes, and measure what each bug does to the reward. Your file is left as it is."""
-    with _explained():
+    from grpo_debug.cli import drill_display as display
+    from grpo_debug.drill import effects
+    from grpo_debug.drill.folder import Drill
+
+    with terminal.explained(DrillError):
         drill = Drill(folder)
-        with drill.recording() as progress:
-            progress.solution_seen |= not progress.solved
+        give_up(drill)
         if script:
             return typer.echo(drill.key.solution, nl=False)
         display.answers(drill.key)
         with terminal.waiting("Training each version…"):
             measured = effects.measure(drill.key)
         display.effects(measured)
+        terminal.line(f"For the questions on this code: grpo-debug quiz {shlex.quote(str(drill.path))}")
 
 
 @app.command()
 def reset(folder: Folder = Path()) -> None:
     """Put the script back as it was dealt, and keep a copy of your work."""
-    with _explained():
+    from grpo_debug.drill.folder import Drill
+
+    with terminal.explained(DrillError):
         drill = Drill(folder)
         kept = drill.reset()
-    display.line(f"{drill.file} is as it was dealt." + (f" Your work is in {kept}." if kept else ""))
+    terminal.line(f"{drill.file} is as it was dealt." + (f" Your work is in {kept}." if kept else ""))
 
 
 @app.command("kit")
@@ -187,19 +226,25 @@ def make_kit(
     variants: Annotated[int, typer.Option(min=1, max=12, help="Drills of matched difficulty.")] = 1,
 ) -> None:
     """Write a folder for the candidate, and apart from it a page for the interviewer."""
-    with _explained():
+    from grpo_debug.drill import deal, kit
+
+    with terminal.explained(DrillError):
         checks = deal.parse_bugs(bugs) if bugs is not None else []
-        keys = kit.variants(deal.deal(_any_seed(seed), level and level.value, checks), variants, checks)
+        keys = kit.variants(deal.deal(any_seed(seed), level and level.value, checks), variants, checks)
         with terminal.waiting("Measuring what the bugs do…"):
             homes = kit.write(folder, keys, notebook)
     for path in homes:
-        display.line(f"For the candidate: {path / kit.CANDIDATE}\nFor you alone:     {path / kit.PAGE}")
+        terminal.line(f"For the candidate: {path / kit.CANDIDATE}\nFor you alone:     {path / kit.PAGE}")
 
 
 def note_check(script: Path) -> None:
     """`check` names the bugs, so it counts as a hint."""
+    if not (script.parent / RECORD).is_file():
+        return
+    from grpo_debug.drill.folder import Drill
+
     with contextlib.suppress(DrillError, OSError):  # a damaged or read-only drill must not stop a check
-        if (drill := Drill.holding(script)) and not drill.progress.solved:
+        if not (drill := Drill(script.parent)).progress.solved:
             with drill.recording() as progress:
                 progress.checks_run += 1
             terminal.say(terminal.errors(), "note", "This script is a drill's, so the check counts as a hint.")

@@ -6,41 +6,30 @@ import difflib
 import json
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from grpo_debug.cli import terminal
+from grpo_debug.cli.terminal import line
 from grpo_debug.drill import sheet
 from grpo_debug.drill.effects import SEEDS, Effect
 from grpo_debug.drill.folder import Drill
 from grpo_debug.drill.grader import Grade
 from grpo_debug.drill.key import Key
-from grpo_debug.safe_text import printable
+from grpo_debug.figures import text as figures
+from grpo_debug.figures.model import Table
 
 _CURVE_WIDTH = 20
 
 
-def line(text: str = "", style: str = "") -> None:
-    Console().print(Text(printable(text), style), soft_wrap=True)
-
-
 def _labelled(rows: list[tuple[str, str]], style: str) -> None:
-    grid = Table.grid(padding=(0, 1))
-    for label, text in rows:
-        grid.add_row(Text(label, style), Text(printable(text)))
-    console = Console()
-    console.print(grid, width=min(console.width, 110))
+    figures.labelled(terminal.output(), rows, style)
 
 
-def _clock(drill: Drill) -> str:
+def clock(drill: Drill) -> str:
     progress = drill.progress
-    minutes, seconds = divmod(max(round(progress.seconds), 0), 60)
-    over = " (time is up, but carry on)" if minutes >= sheet.MINUTES and not progress.solved else ""
-    hints = f"{progress.hint_count} hint{'' if progress.hint_count == 1 else 's'}"
+    over = " (time is up, but carry on)" if progress.seconds >= 60 * sheet.MINUTES and not progress.solved else ""
     return (
-        f"{minutes}:{seconds:02} of {sheet.MINUTES}:00{over}, "
-        f"{hints}{', solution seen' if progress.solution_seen else ''}"
+        f"{terminal.clock(progress.seconds)} of {sheet.MINUTES}:00{over}, "
+        f"{terminal.counted(progress.hint_count, 'hint')}{', solution seen' if progress.solution_seen else ''}"
     )
 
 
@@ -48,7 +37,7 @@ def _named(drill: Drill, check: str, result: Grade) -> str | None:
     return check if result.fixed[check] or not drill.key.bugs else None
 
 
-def grade(drill: Drill, result: Grade) -> None:
+def grade(drill: Drill, result: Grade, next_step: bool = True) -> None:
     for number, (check, fixed) in enumerate(result.fixed.items(), 1):
         if drill.key.bugs:
             state = f"fixed ({check})" if fixed else "on hold" if check in result.on_hold else "not fixed"
@@ -60,9 +49,9 @@ def grade(drill: Drill, result: Grade) -> None:
     score = f"{sum(result.fixed.values())} of {len(result.fixed)} {'fixed' if drill.key.bugs else 'passed'}"
     if result.passed and result.rewards:
         line("Solved: {}, and the reward rose from {:.2f} to {:.2f}.".format(score, *result.rewards), "bold green")
-        line(f"{_clock(drill)}. For the debrief: grpo-debug drill solution {drill.path}")
+        line(f"{clock(drill)}." + f" For the debrief: grpo-debug drill solution {drill.path}" * next_step)
     else:
-        line(f"{score}{', but not solved' if all(result.fixed.values()) else ''}. {_clock(drill)}.", "bold")
+        line(f"{score}{', but not solved' if all(result.fixed.values()) else ''}. {clock(drill)}.", "bold")
 
 
 def grade_as_json(drill: Drill, result: Grade) -> None:
@@ -83,7 +72,7 @@ def grade_as_json(drill: Drill, result: Grade) -> None:
 def hints(drill: Drill, name: str, ladder: list[tuple[str, str]], total: int) -> None:
     line(f"{f'Bug {name}, hint' if drill.key.bugs else 'Hint'} {len(ladder)} of {total}", "bold")
     _labelled([(f"{kind}:", text) for kind, text in ladder], "cyan")
-    line(f"{_clock(drill)}.")
+    line(f"{clock(drill)}.")
 
 
 def _diff(before: str, after: str) -> None:
@@ -105,18 +94,8 @@ def answers(key: Key) -> None:
 
 
 def effects(measured: list[Effect]) -> None:
-    line(f"The reward, from 0 to 1, over {SEEDS} seeds", "bold")
-    table = Table("", "curve", "final (range)", "", box=None, pad_edge=False, header_style="")
-    for effect in measured:
-        curve, stride = effect.curve, max(len(effect.curve) // _CURVE_WIDTH, 1)
-        points = [
-            sum(part) / len(part) for start in range(0, len(curve), stride) for part in [curve[start : start + stride]]
-        ]
-        table.add_row(
-            *map(Text, (printable(effect.name), terminal.sparkline(points, 0, 1), effect.final, effect.verdict))
-        )
-    for column in table.columns[:3]:
-        column.no_wrap = True
-    Console().print(table)
+    rows = [(e.name, figures.sparkline(e.curve, 0, 1, _CURVE_WIDTH), e.final, e.verdict) for e in measured]
+    title = f"The reward, from 0 to 1, over {SEEDS} seeds"
+    figures.show(terminal.output(), Table(title, ("", "curve", "final (range)", ""), rows))
     if any(effect.verdict.startswith(("no clear", "learns faster")) for effect in measured):
         line("A bug that costs no reward on this toy task is still not the algorithm. The curve cannot clear the code.")

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import difflib
 import enum
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import NoReturn
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from grpo_debug.check.model import FAILED, Level
+from grpo_debug.check.model import FAILED, INTERRUPTED, Level
 from grpo_debug.check.report.text import STYLES
+from grpo_debug.figures import page
 from grpo_debug.safe_text import printable
-
-_BARS = "▁▂▃▄▅▆▇█"
 
 
 class Format(enum.StrEnum):
@@ -23,17 +24,26 @@ class Format(enum.StrEnum):
     json = "json"
 
 
+FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
+PageOption = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write a page that works offline.")]
+
+
+def output() -> Console:
+    return Console(highlight=False)
+
+
 def errors() -> Console:
     return Console(stderr=True, highlight=False)
+
+
+def line(text: str = "", style: str = "") -> None:
+    """Never wrapped, so that a path or a command in it can be copied."""
+    output().print(Text(printable(text), style), soft_wrap=True)
 
 
 def waiting(message: str) -> AbstractContextManager[object]:
     console = errors()
     return console.status(Text(printable(message))) if console.is_terminal else nullcontext()
-
-
-def sparkline(values: Sequence[float], low: float, high: float) -> str:
-    return "".join(_BARS[round((value - low) / (high - low or 1) * (len(_BARS) - 1))] for value in values)
 
 
 def say(console: Console, level: Level, message: str) -> None:
@@ -43,3 +53,47 @@ def say(console: Console, level: Level, message: str) -> None:
 def fail(message: str) -> NoReturn:
     say(errors(), "error", message)
     raise typer.Exit(FAILED)
+
+
+@contextmanager
+def explained(*expected: type[Exception]) -> Iterator[None]:
+    """Ends the command with a message, and no traceback, on what the user can put right."""
+    try:
+        yield
+    except expected as error:
+        fail(str(error))
+    except BrokenPipeError:  # the reader has left, as `head` does; typer ends quietly
+        raise
+    except OSError as error:
+        fail(f"{error.filename or 'A file'} cannot be used: {error.strerror}. Check the path and its permissions.")
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
+
+
+def require_known(name: str, known: Collection[str], kind: str, listing: str) -> str:
+    name = name.strip().lower().replace("_", "-")
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1)
+        fail(f"There is no {kind} {name!r}. " + (f"Did you mean {close[0]}?" if close else f"`{listing}` lists them."))
+    return name
+
+
+def require_free_for_page(path: Path | None) -> None:
+    """Before the work is done, so that none is lost."""
+    if path and not path.absolute().parent.is_dir():
+        fail(f"There is no folder {path.parent} for the page. Create it, or choose another path.")
+    if path and path.exists() and not (path.is_file() and (not path.stat().st_size or page.is_ours(path))):
+        fail(f"{path} exists, and is not a page that grpo-debug wrote. Choose another name.")
+
+
+def split(lists: list[str] | None) -> list[str]:
+    """An option that may be repeated, or hold a list with commas."""
+    return [name.strip() for names in lists or [] for name in names.split(",") if name.strip()]
+
+
+def clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(max(round(seconds), 0), 60))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -15,6 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from grpo_debug.cli import terminal
+from grpo_debug.figures.text import sparkline
 from grpo_debug.safe_text import printable
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class Display(logging.Handler):
             lines = [
                 f"step {len(run.metrics)} of {config.steps}, {timedelta(seconds=round(left))} left",
                 _figures(recent[-1]),
-                f"reward {terminal.sparkline(rewards, min(rewards, default=0), max(rewards, default=0))}",
+                f"reward {sparkline(rewards, min(rewards, default=0), max(rewards, default=0))}",
                 *(_sample(sample, width // 3) for sample in run.samples[-2:]),
             ]
         texts = (Text(printable(line), no_wrap=True, overflow="ellipsis") for line in lines)

@@ -44,16 +44,19 @@ def parse_bugs(text: str) -> list[str]:
 
 def deal(seed: int, level: str | None = None, checks: Sequence[str] = (), like: Key | None = None) -> Key:
     """With `checks`, the level decides only whether there are decoys. `like` fixes the template."""
+    name = level or ("medium" if not checks else "classic" if set(checks) == set(CLASSIC) else "chosen")
+    return build(*draw(seed, level, checks, like), seed, name)
+
+
+def draw(seed: int, level: str | None, checks: Sequence[str] = (), like: Key | None = None) -> tuple[Base, list[str]]:
     dice = random.Random(f"drill/{seed}")
     bases = [base for base in BASES if like is None or base.template == like.template]
     if checks:
         base = dice.choice(_able_to_deal(checks, bases))
     else:
-        level = level or "medium"
         base = dice.choice([base for base in bases if level != "easy" or base.template == "bandit"])
-        checks = _draw_faults(base, LEVELS[level], dice)
-    name = level or ("classic" if set(checks) == set(CLASSIC) else "chosen")
-    return build(base, dice.sample(checks, len(checks)), seed, name)
+        checks = _draw_faults(base, LEVELS[level or "medium"], dice)
+    return base, dice.sample(checks, len(checks))
 
 
 def _able_to_deal(checks: Sequence[str], bases: list[Base]) -> list[Base]:

@@ -14,12 +14,12 @@ from pathlib import Path
 import filelock
 
 from grpo_debug import files
-from grpo_debug.drill import notebook, sheet
+from grpo_debug.drill import RECORD, notebook, sheet
 from grpo_debug.drill.errors import DrillError
 from grpo_debug.drill.key import FORMAT, Key
 
-SCRIPT, NOTEBOOK, SHEET = "train.py", "train.ipynb", "TASK.md"
-_RECORD, _LOCK = ".drill.json", ".drill.lock"
+SCRIPT, NOTEBOOK = "train.py", "train.ipynb"
+_LOCK = ".drill.lock"
 _LARGEST_WORK = 64 << 20  # a notebook holds its outputs
 
 
@@ -64,20 +64,19 @@ class Drill:
         require_empty(path)
         path.mkdir(parents=True, exist_ok=True)
         file = NOTEBOOK if as_notebook else SCRIPT
-        files.write_text(path / SHEET, sheet.text(key, file, interview))
+        files.write_text(path / sheet.SHEET, sheet.text(key, file, interview))
         files.write_text(path / file, _as_dealt(key, file, interview))
         progress = Progress(started=None if interview else time.time())
         record = {"format": FORMAT, "file": file, "progress": asdict(progress), "key": key.seal()}
-        files.write_text(path / _RECORD, json.dumps(record))
+        files.write_text(path / RECORD, json.dumps(record))
         return cls(path)
 
-    @classmethod
-    def holding(cls, script: Path) -> Drill | None:
-        """The drill that `script` lies in, if any."""
-        return cls(script) if script.is_file() and (script.parent / _RECORD).is_file() else None
+    @staticmethod
+    def is_in(folder: Path) -> bool:
+        return (folder / RECORD).is_file()
 
     def _load(self) -> None:
-        path = self.path / _RECORD
+        path = self.path / RECORD
         if not path.is_file():
             raise DrillError(
                 f"There is no drill in {self.path}. Name a drill's folder, or make one: `grpo-debug drill new DIR`."
@@ -98,7 +97,7 @@ class Drill:
             self._load()
             self.progress.started = self.progress.started or time.time()
             yield self.progress
-            files.write_text(self.path / _RECORD, json.dumps({**self._record, "progress": asdict(self.progress)}))
+            files.write_text(self.path / RECORD, json.dumps({**self._record, "progress": asdict(self.progress)}))
 
     def work(self) -> Work:
         if not self.file.is_file():

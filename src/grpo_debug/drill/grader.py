@@ -11,10 +11,9 @@ from pathlib import Path
 from grpo_debug.check import runner
 from grpo_debug.check.model import Finding, Location, Report
 from grpo_debug.check.request import RefusalError, Request
-from grpo_debug.drill import coverups, tasks
+from grpo_debug.drill import DEFAULT_TIMEOUT, coverups, tasks
 from grpo_debug.drill.key import Key
 
-DEFAULT_TIMEOUT = 30.0
 # What any GRPO must be seen to get right. For a script written from scratch, these are the score.
 ESSENTIALS = (
     "sampled-from-logits",
@@ -42,6 +41,7 @@ class Grade:
     on_hold: set[str] = field(default_factory=set)  # their checks pass, but a new fault is in the way
     still_there: set[str] = field(default_factory=set)  # to hint at; none while a new fault or a crash is in the way
     rewards: tuple[float, float] | None = None  # at the start and at the end, by the task's own measure
+    report: Report | None = None  # of a run that could be judged
 
     @property
     def passed(self) -> bool:
@@ -98,7 +98,7 @@ def judge(key: Key, source: str, report: Report, name_line: Namer) -> Grade:
     implanted = {bug.check for bug in key.bugs}
     unfixed = implanted - set(report.passed)
     new = [f for f in report.findings if f.level != "note" and f.check not in (*implanted, *_DEPEND_ON_LUCK)]
-    result = Grade({check: check in report.passed and not (new and key.bugs) for check in _checks(key)})
+    result = Grade({check: check in report.passed and not (new and key.bugs) for check in _checks(key)}, report=report)
     result.on_hold, result.still_there = (implanted - unfixed, set()) if new else (set(), unfixed)
     result.problems += [_describe(finding, where(finding.location), bool(key.bugs)) for finding in new]
     result.problems += coverups.seen_in(source, key, report, unfixed)

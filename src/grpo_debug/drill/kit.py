@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
 from html import escape
 from pathlib import Path
 
@@ -13,19 +12,16 @@ from grpo_debug.drill.catalogue import edit
 from grpo_debug.drill.effects import Effect
 from grpo_debug.drill.folder import Drill
 from grpo_debug.drill.key import Bug, Key
+from grpo_debug.figures.page import document, prose
+from grpo_debug.learn.topics import BUGS, TOPICS
 
 PAGE, CANDIDATE = "interviewer.html", "candidate"
 _STYLE = """
-body { font: 10.5pt/1.45 system-ui, sans-serif; color: #1c1c1c; max-width: 48rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.5em; margin-bottom: 0 } h2 { font-size: 1.15em; margin: 1.6em 0 .4em; border-bottom: 1px solid #999 }
-h2 small { font-weight: normal; color: #555 }
-table { border-collapse: collapse; width: 100% } tr, section, svg { break-inside: avoid }
-th, td { text-align: left; vertical-align: top; padding: .25em .7em .25em 0; border-bottom: 1px solid #ddd }
+body { font-size: 10.5pt; max-width: 48rem } section { break-inside: avoid }
 th { white-space: nowrap } td svg { display: block }
-code, pre { font: .88em/1.35 ui-monospace, monospace } pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
 del, ins { display: block; text-decoration: none } del { background: #fde8e8 } ins { background: #e4f5e4 }
 .listing { break-before: page } .listing pre { font-size: 8pt } mark { background: #ffe9a8; font-weight: bold }
-@media print { body { margin: 0; max-width: none } }
+dt { font-weight: 600; margin-top: .6em } dd { margin: 0 0 0 1.2em }
 """
 _TIMELINE = [
     ("0 min", "Hand over the folder. The candidate reads the header, and runs the script once."),
@@ -34,7 +30,7 @@ _TIMELINE = [
     ("35", "Give the place of whatever is left, and see whether they can fix it and say why."),
     (
         "45",
-        "Stop, and grade. Spend the time that is left on why each bug was silent, and what it does to the gradient.",
+        "Stop, and grade. Spend the last 15 minutes on the questions below; begin them sooner if all is fixed.",
     ),
 ]
 _RUBRIC = [
@@ -75,12 +71,8 @@ def write(path: Path, keys: list[Key], as_notebook: bool) -> list[Path]:
     measured = [effects.measure(key) for key in keys]  # before anything is written, as it may be interrupted
     for home, key, found in zip(homes, keys, measured, strict=True):
         drill = Drill.create(home / CANDIDATE, key, as_notebook, interview=True)
-        files.write_text(home / PAGE, page(drill, found))
+        files.write_text(home / PAGE, _page(drill, found))
     return homes
-
-
-def _prose(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
 
 
 def _table(rows: list[tuple[str, ...]]) -> str:
@@ -109,17 +101,33 @@ def _bug(drill: Drill, number: int, bug: Bug) -> str:
     faulty = key.with_bugs([bug])
     ladder = hints.ladder(key, bug, drill.work())
     rows: list[tuple[str, ...]] = [
-        ("Why it is wrong", _prose(bug.lesson)),
-        *((f"Hint {rung}: {kind.lower()}", _prose(text)) for rung, (kind, text) in enumerate(ladder, 1)),
+        ("Why it is wrong", prose(bug.lesson)),
+        *((f"Hint {rung}: {kind.lower()}", prose(text)) for rung, (kind, text) in enumerate(ladder, 1)),
         ("Fix", _change(faulty, key.solution)),
         ("Also right", _change(faulty, edit(faulty, bug.other_fix))),
     ]
-    rows += [("Not a fix", _prose(coverups.BY_CHECK[bug.check]))] if bug.check in coverups.BY_CHECK else []
+    rows += [("Not a fix", prose(coverups.BY_CHECK[bug.check]))] if bug.check in coverups.BY_CHECK else []
     place = f"line {', '.join(map(str, key.lines_of(bug)))}; difficulty {bug.difficulty} of 3"
     return f"<section><h2>Bug {number}: {escape(bug.check)} <small>{place}</small></h2>{_table(rows)}</section>"
 
 
-def page(drill: Drill, measured: list[Effect]) -> str:
+def _questions(key: Key) -> str:
+    """For each bug its own question, then its topic's, then the follow-up to that."""
+    sections, seen = [], set()
+    for bug in key.bugs:
+        own, topic = BUGS[bug.check], TOPICS[BUGS[bug.check].topic]
+        deeper = [(topic.question, topic.answer), (topic.follow_up, topic.follow_up_answer)]
+        pairs = [(own.question, own.answer), *(deeper if topic.id not in seen else ())]
+        seen.add(topic.id)
+        listed = "".join(f"<dt>{prose(question)}</dt><dd>{prose(answer)}</dd>" for question, answer in pairs)
+        sections.append(
+            f"<section><h2>Questions on {escape(bug.check)} <small>with model "
+            f"answers</small></h2><dl>{listed}</dl></section>"
+        )
+    return "".join(sections)
+
+
+def _page(drill: Drill, measured: list[Effect]) -> str:
     key = drill.key
     marked = {line for bug in key.bugs for line in key.lines_of(bug)}
     listing = "\n".join(
@@ -128,16 +136,13 @@ def page(drill: Drill, measured: list[Effect]) -> str:
         for text in [escape(f"{number:3} {line}")]
     )
     curves: list[tuple[str, ...]] = [(escape(e.name), _plot(e, measured[0]), e.final, e.verdict) for e in measured]
-    decoys = "".join(f"<li><code>{escape(line)}</code><br>{_prose(why)}</li>" for line, why in key.decoys)
-    refused = "".join(f"<li>{_prose(text)}</li>" for text in coverups.ANYWHERE)
+    decoys = "".join(f"<li><code>{escape(line)}</code><br>{prose(why)}</li>" for line, why in key.decoys)
+    refused = "".join(f"<li>{prose(text)}</li>" for text in coverups.ANYWHERE)
     regime = "strictly on-policy" if key.regime == "on-policy" else "reusing rollouts"
     head, *levels = _RUBRIC
     rubric: list[tuple[str, ...]] = [tuple(f"<b>{cell}</b>" for cell in head)]
     rubric += [(name, *(f"☐ {cell}" for cell in cells)) for name, *cells in levels]
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<title>GRPO drill {key.seed}: interviewer's page</title><style>{_STYLE}</style>
-<h1>GRPO drill: interviewer's page</h1>
+    body = f"""<h1>GRPO drill: interviewer's page</h1>
 <p>Seed {key.seed}, {escape(key.level)}; the {escape(key.template)} task, {regime}.
 Give the candidate the folder <code>{CANDIDATE}</code> and nothing else; it needs only torch.
 Afterwards, <code>grpo-debug drill grade {CANDIDATE}</code> judges their fixes by running them.</p>
@@ -148,7 +153,7 @@ The figure is the final reward, with its range.</p>{_table(curves)}</section>
 {"".join(_bug(drill, number, bug) for number, bug in enumerate(key.bugs, 1))}
 {f"<section><h2>Looks wrong, and is right</h2><ul>{decoys}</ul></section>" if decoys else ""}
 <section><h2>Cover-ups to watch for</h2><ul>{refused}</ul></section>
+{_questions(key)}
 <section><h2>Rubric</h2>{_table(rubric)}</section>
-<div class="listing"><h2>The script as dealt</h2><pre>{listing}</pre></div>
-</html>
-"""
+<div class="listing"><h2>The script as dealt</h2><pre>{listing}</pre></div>"""
+    return document(f"GRPO drill {key.seed}: interviewer's page", body, _STYLE)

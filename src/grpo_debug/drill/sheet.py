@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from grpo_debug.drill.key import Key
 
-MINUTES = 45
+SHEET, MINUTES = "TASK.md", 45
 _COUNTS = ["no", "one silent bug", "two silent bugs", "three silent bugs", "four silent bugs", "five silent bugs"]
 
 

@@ -7,6 +7,7 @@ the seed and the step's number, so a checkpoint needs no generator's state.
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -35,8 +36,10 @@ class Targets:
 
 
 class Trainer:
-    def __init__(self, task: Task, config: Config, ranks: Ranks) -> None:
-        self.task, self.config, self.ranks = task, config, ranks
+    def __init__(
+        self, task: Task, config: Config, ranks: Ranks, policy_loss: Callable[..., core.Loss] = core.policy_loss
+    ) -> None:
+        self.task, self.config, self.ranks, self._policy_loss = task, config, ranks, policy_loss
         self.policy = task.policy.to(ranks.device).eval()
         self.reference = task.reference() if config.algorithm.kl_coef else None
         if config.algorithm.baseline == "critic":
@@ -89,7 +92,7 @@ class Trainer:
         with rollouts.precision(self.config, self.ranks):
             new = self.policy.score(batch, self.config.temperature, rollout.products)
         mask = batch.mask
-        loss = core.policy_loss(
+        loss = self._policy_loss(
             new.logp,
             targets.old_logp[rows],
             targets.advantages[rows],

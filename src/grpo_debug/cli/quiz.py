@@ -1,0 +1,107 @@
+"""`grpo-debug quiz`"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from grpo_debug.check.model import INTERRUPTED
+from grpo_debug.cli import drill as drills
+from grpo_debug.cli import records, terminal
+from grpo_debug.cli.terminal import Format, FormatOption
+from grpo_debug.drill.errors import DrillError
+from grpo_debug.figures import text
+from grpo_debug.learn.subject import Subject
+
+if TYPE_CHECKING:
+    from grpo_debug.cli.dialogue import Sitting
+
+MINUTES, QUESTIONS = 15, 10
+_SPARE_MINUTES_A_QUESTION, _MOST_EXTRA = 5, 6
+
+Questions = Annotated[
+    int | None, typer.Option(min=1, max=200, help=f"[{QUESTIONS}; more after a quick drill]", show_default=False)
+]
+
+
+def quiz(
+    folder: Annotated[Path | None, typer.Argument(metavar="[DRILL-DIR]", help="Ask about this drill's code.")] = None,
+    topic: Annotated[list[str] | None, typer.Option(metavar="ID[,ID...]", help="Only these topics.")] = None,
+    questions: Questions = None,
+    minutes: Annotated[
+        float | None, typer.Option(min=0, max=1440, help=f"[{MINUTES} for {QUESTIONS} questions]", show_default=False)
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="With the same progress, the same quiz.", show_default=False)] = None,
+    output_format: FormatOption = Format.text,
+) -> None:
+    """Defend the maths against the clock: predict, calculate, choose, point, write formulas and explain.
+
+    Exit status: 0 done, whatever the score; 2 wrong call; 130 interrupted.
+    """
+    from grpo_debug.drill import subject as subjects
+    from grpo_debug.drill.folder import Drill
+    from grpo_debug.learn.topics import TOPICS
+
+    topics = [terminal.require_known(name, TOPICS, "topic", "grpo-debug explain") for name in terminal.split(topic)]
+    console = terminal.errors() if output_format is Format.json else terminal.output()
+    with terminal.explained(DrillError):
+        subject = Subject()
+        if folder:
+            drill = Drill(folder)
+            subject = subjects.of(drill, drills.graded(drill))
+            if len(subject.bugs) < len(drill.key.bugs):
+                text.paragraph(console, "The drill is not solved, so the bugs that are left will not be named.")
+        sitting = sit(console, subject, seed, questions, minutes, topics)
+    if output_format is Format.json:
+        typer.echo(json.dumps({"schema": 1, **asdict(sitting)}))
+    else:
+        console.print()
+        text.labelled(console, summary(sitting), "bold")
+    raise typer.Exit(INTERRUPTED if sitting.ending == "interrupted" else 0)
+
+
+def sit(
+    console: Console,
+    subject: Subject,
+    seed: int | None,
+    count: int | None,
+    minutes: float | None = None,
+    topics: Sequence[str] = (),
+) -> Sitting:
+    with terminal.waiting("Loading torch…"):
+        from grpo_debug.cli.dialogue import Dialogue
+        from grpo_debug.learn.quiz import Quiz
+
+    extra = 0 if count else min(int(subject.minutes_left / _SPARE_MINUTES_A_QUESTION), _MOST_EXTRA)
+    with records.progress() as progress:
+        planned = Quiz(drills.any_seed(seed), subject, progress, topics)
+    count = min(count or QUESTIONS + extra, planned.size)
+    minutes = MINUTES * count / QUESTIONS if minutes is None else minutes
+    early = f" You finished {subject.minutes_left:.0f} minutes early, so that is {extra} more." if extra else ""
+    text.paragraph(
+        console,
+        f"{terminal.counted(count, 'question')} in {minutes:g} minutes.{early} A number may be typed as a sum, such as "
+        "7/sqrt(8). `skip` shows the answer, and `quit` ends the quiz; what you have answered is kept.",
+    )
+    return Dialogue(console, minutes).hold(planned, count)
+
+
+def summary(sitting: Sitting) -> list[tuple[str, str]]:
+    answers = sitting.answers
+    parts = {
+        "Judged": [answer for answer in answers if not answer.self_rated and not answer.follow_up],
+        "Follow-ups": [answer for answer in answers if answer.follow_up],
+        "Self-rated": [answer for answer in answers if answer.self_rated],
+    }
+    ending = "" if sitting.ending == "finished" else f" ({sitting.ending})"
+    rows = [("Quiz", f"{terminal.counted(len(answers), 'answer')} in {terminal.clock(sitting.seconds)}{ending}")]
+    rows += [(name, f"{sum(a.right for a in part)} of {len(part)} right") for name, part in parts.items() if part]
+    if missed := list(dict.fromkeys(answer.topic for answer in answers if not answer.right)):
+        rows += [("To revisit", ", ".join(missed)), ("Next", f"grpo-debug explain {missed[0]}")]
+    return rows

@@ -1,0 +1,100 @@
+"""Tables and small plots for a terminal."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Sequence
+
+from rich import table as rich_table
+from rich.console import Console
+from rich.text import Text
+
+from grpo_debug.figures.model import Figure, Plot, Series, Table, cell_text, heights, span
+from grpo_debug.safe_text import printable
+
+WIDEST = 100  # of running text
+_BARS, _MARKERS, _STYLES = "▁▂▃▄▅▆▇█", "ox+*#", ("cyan", "yellow", "green", "magenta", "blue")
+_COLUMNS, _ROWS, _SPARK = 56, 9, 20
+
+
+def sparkline(values: Sequence[float], low: float, high: float, width: int | None = None) -> str:
+    """With `width`, neighbours are averaged to fit it."""
+    count = min(width or len(values), len(values))
+    parts = (values[len(values) * i // count : len(values) * (i + 1) // count] for i in range(count))
+    shares = ((sum(part) / len(part) - low) / (high - low or 1) for part in parts)
+    return "".join(_BARS[round(min(max(x, 0), 1) * (len(_BARS) - 1))] if math.isfinite(x) else " " for x in shares)
+
+
+def paragraph(console: Console, text: str, style: str = "") -> None:
+    console.print(Text(printable(text), style), width=min(console.width, WIDEST))
+
+
+def labelled(console: Console, rows: Sequence[tuple[str, str]], style: str = "cyan") -> None:
+    """Each text hangs beside its label."""
+    grid = rich_table.Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, text in rows:
+        grid.add_row(Text(printable(label), style), Text(printable(text)))
+    console.print(grid, width=min(console.width, WIDEST))
+
+
+def show(console: Console, figure: Figure) -> None:
+    if isinstance(figure, Table):
+        _table(console, figure)
+    elif any(series.low for series in figure.series):  # noisy curves would only be a cloud of markers
+        _curves(console, figure)
+    else:
+        _grid(console, figure)
+    console.print()
+
+
+def _table(console: Console, table: Table) -> None:
+    paragraph(console, table.title, "bold")
+    grid = rich_table.Table(box=None, pad_edge=False, header_style="dim", show_header=any(table.columns))
+    texts = [[printable(cell_text(cell)) for cell in row] for row in table.rows]
+    for number, name in enumerate(table.columns):
+        longest = max((len(word) for row in texts for word in row[number].split()), default=0)
+        grid.add_column(Text(printable(name)), overflow="fold", min_width=min(longest, 30))
+    for row in texts:
+        grid.add_row(*map(Text, row))
+    console.print(grid, width=min(console.width, WIDEST + 20))
+
+
+def _curves(console: Console, plot: Plot) -> None:
+    low, high = span(heights(plot, [y for series in plot.series for y in series.y]))
+    rows = [
+        (s.name, sparkline(heights(plot, s.y), low, high, _SPARK), f"{cell_text(s.y[0])} to {cell_text(s.y[-1])}")
+        for s in plot.series
+    ]
+    _table(console, Table(f"{plot.title}, by {plot.x_label}", ("", "", ""), rows))
+
+
+def _at(series: Series, ys: Sequence[float], x: float) -> float:
+    after = min(max(bisect.bisect(series.x, x), 1), len(ys) - 1)
+    share = (x - series.x[after - 1]) / (series.x[after] - series.x[after - 1])
+    return ys[after - 1] + share * (ys[after] - ys[after - 1]) if -1e-9 <= share <= 1 + 1e-9 else math.nan
+
+
+def _grid(console: Console, plot: Plot) -> None:
+    left, right = span([x for series in plot.series for x in series.x])
+    low, high = span(heights(plot, [y for series in plot.series for y in series.y]))
+    cells: list[list[tuple[str, str]]] = [[(" ", "")] * _COLUMNS for _ in range(_ROWS)]
+    for number, series in enumerate(plot.series):
+        ys = heights(plot, series.y)
+        for column in range(_COLUMNS):
+            if math.isfinite(y := _at(series, ys, left + (right - left) * column / (_COLUMNS - 1))):
+                row = cells[round((high - y) / (high - low) * (_ROWS - 1))]
+                if row[column][0] == " " or column % (number + 1) == 0:  # lines that coincide take turns
+                    row[column] = _MARKERS[number], _STYLES[number]
+    paragraph(console, plot.title + (" (log scale)" if plot.log_y else ""), "bold")
+    for number, row in enumerate(cells):
+        level = high - (high - low) * number / (_ROWS - 1)
+        label = cell_text(10**level if plot.log_y else level) if number % 4 == 0 else ""
+        console.print(Text.assemble(f"{label:>9} │", *row), no_wrap=True, crop=True)
+    ends = f"{cell_text(left):<8}{plot.x_label:^{_COLUMNS - 16}}{cell_text(right):>8}"
+    console.print(Text(f"{'':9} └{'─' * _COLUMNS}\n{'':11}{ends}"), no_wrap=True, crop=True)
+    legend = [(f"{_MARKERS[n]} {series.name}   ", _STYLES[n]) for n, series in enumerate(plot.series) if series.name]
+    if legend:
+        console.print(Text.assemble(" " * 11, *legend))

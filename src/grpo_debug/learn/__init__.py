@@ -1,0 +1,1 @@
+"""The second part of the interview round: topics, their experiments, questions, and a schedule of reviews."""

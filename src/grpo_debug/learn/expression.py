@@ -1,0 +1,133 @@
+"""Reads a formula as people type it, and computes it. Nothing is executed: the syntax tree is walked."""
+
+from __future__ import annotations
+
+import ast
+import re
+import unicodedata
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+LONGEST = 300
+_SIGNS = {
+    "^": "**",
+    "·": "*",
+    "÷": "/",
+    "ρ": " ratio ",
+    "ε": " eps ",
+    "β": " beta ",
+    "λ": " lam ",
+    "√": " sqrt ",
+    "\N{GREEK SMALL LETTER GAMMA}": " gamma ",
+    "\N{MULTIPLICATION SIGN}": "*",
+    "\N{MINUS SIGN}": "-",
+    "\N{EN DASH}": "-",
+    "{": "(",
+    "}": ")",
+    "[": "(",
+    "]": ")",
+}
+_SYNONYMS = {
+    **{"rho": "ratio", "epsilon": "eps", "adv": "a", "advantage": "a", "advantages": "a", "lambda": "lam"},
+    **{
+        "reward": "r",
+        "rewards": "r",
+        "r_i": "r",
+        "ri": "r",
+        "a_i": "a",
+        "logp_old": "old_logp",
+        "logp_ref": "ref_logp",
+    },
+    **{"clamp": "clip", "ln": "log", "minimum": "min", "maximum": "max", "avg": "mean", "average": "mean"},
+    **{"stdev": "std", "sd": "std", "power": "pow", "logits": "z"},
+}
+_LIBRARIES = re.compile(r"\b(torch|np|numpy|math|f)\.(?=[a-z])")
+_SHAPE_ARGUMENTS = {"dim", "axis", "keepdim", "keepdims", "correction", "unbiased", "ddof"}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide, ast.Pow: np.power},
+    **{ast.USub: np.negative, ast.UAdd: np.positive},
+    **{ast.Gt: np.greater, ast.GtE: np.greater_equal, ast.Lt: np.less, ast.LtE: np.less_equal},
+}
+# An axis may follow the array, and changes nothing: a probe has one. Either kind of std counts as the std.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "exp": lambda x: np.exp(x),
+    "expm1": lambda x: np.expm1(x),
+    "log": lambda x: np.log(x),
+    "sqrt": lambda x: np.sqrt(x),
+    "abs": lambda x: np.abs(x),
+    "square": lambda x: x * x,
+    "pow": lambda x, power: np.power(x, power),
+    "detach": lambda x: x,
+    "where": lambda test, yes, no: np.where(test, yes, no),
+    "min": lambda x, other=None: np.min(x) if other is None else np.minimum(x, other),
+    "max": lambda x, other=None: np.max(x) if other is None else np.maximum(x, other),
+    "clip": lambda x, min=-np.inf, max=np.inf: np.clip(x, min, max),
+    "clamp_min": lambda x, low: np.maximum(x, low),
+    "len": lambda x: np.float64(np.size(x)),
+    "sum": lambda x, axis=None: np.sum(x),
+    "mean": lambda x, axis=None: np.mean(x),
+    "std": lambda x, axis=None: np.std(x),
+    "var": lambda x, axis=None: np.var(x),
+    "norm": lambda x: np.sqrt(np.sum(x * x)),
+    "logsumexp": lambda x, axis=None: np.log(np.sum(np.exp(x))),
+    "softmax": lambda x, axis=None: np.exp(x) / np.sum(np.exp(x)),
+    "log_softmax": lambda x, axis=None: x - np.log(np.sum(np.exp(x))),
+}
+
+
+class UnclearError(Exception):
+    """An answer that was not understood. It is not a wrong one: the message says what to type."""
+
+
+def _as_python(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text.replace("²", "^2")).lower().strip().strip("`")
+    text = re.sub(r"^[^=()<>]*=(?!=)", "", text)  # "A = ..."
+    text = _LIBRARIES.sub("", "".join(_SIGNS.get(sign, sign) for sign in text))
+    text = re.sub(r"\b[a-z_]\w*", lambda word: _SYNONYMS.get(word[0], word[0]), text)
+    text = re.sub(r"sqrt +([\w.]+)", r"sqrt(\1)", text)
+    # Products that are written with no sign: "rho A", "(...) A", "2 d".
+    return re.sub(r"(?<=[\w)]) +(?=[a-z])|(?<=\)) *(?=[a-z(])", "*", text.strip())
+
+
+def evaluate(text: str, names: Mapping[str, Any]) -> Any:
+    if len(text) > LONGEST:
+        raise UnclearError(f"That is over {LONGEST} characters, the most that is read.")
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            known = {"e": np.e, **{name.lower(): value for name, value in names.items()}}
+            return _value(ast.parse(_as_python(text), mode="eval").body, known)
+    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
+        raise UnclearError("That could not be read as a formula. Check its brackets and its arguments.") from None
+
+
+def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return np.float64(number)
+        case ast.Name(id=name) if name in names:
+            return np.asarray(names[name], dtype=np.float64)
+        case ast.Name(id=name):
+            raise UnclearError(f"`{name}` has no value here.")
+        case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_value(operand, names))
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_value(left, names), _value(right, names))
+        case ast.Compare(left=left, ops=[comparison], comparators=[right]) if type(comparison) in _OPERATORS:
+            return _OPERATORS[type(comparison)](_value(left, names), _value(right, names))
+        case ast.Call(func=ast.Name(id=name), args=[factor], keywords=[]) if name in names:  # "beta(...)"
+            return names[name] * _value(factor, names)
+        case ast.Call(func=ast.Name(id=name)):
+            return _call(name, node.args, node.keywords, names)
+        case ast.Call(func=ast.Attribute(value=owner, attr=name)):
+            return _call(name, [owner, *node.args], node.keywords, names)
+    raise SyntaxError
+
+
+def _call(name: str, args: list[ast.expr], keywords: list[ast.keyword], names: Mapping[str, Any]) -> Any:
+    if name not in _FUNCTIONS:
+        raise UnclearError(f"`{name}` is not among the functions: {', '.join(_FUNCTIONS)}.")
+    named = {str(word.arg): _value(word.value, names) for word in keywords if word.arg not in _SHAPE_ARGUMENTS}
+    return _FUNCTIONS[name](*(_value(arg, names) for arg in args), **named)

@@ -1,0 +1,28 @@
+"""Questions to answer in words, which the learner rates against the key points."""
+
+from __future__ import annotations
+
+from grpo_debug.learn.answers import Words
+from grpo_debug.learn.questions.base import Kind, Maker, Question
+from grpo_debug.learn.subject import Subject
+from grpo_debug.learn.topics import BUGS, TOPICS
+
+KIND = Kind("words")
+
+
+def _fixed(text: str, key: Words, why: str = "") -> Maker:
+    return lambda *_: Question(text, key, why)
+
+
+def _add_bug(check: str) -> None:
+    def was_met(subject: Subject) -> bool:
+        return any(bug.check == check for bug in subject.bugs)
+
+    asked = BUGS[check]
+    KIND.add(check, asked.topic, _fixed(asked.question, Words(asked.answer, ())), fits=was_met, bug=check)
+
+
+for _topic in TOPICS.values():
+    KIND.add(_topic.id, _topic.id, _fixed(_topic.question, Words(_topic.answer, _topic.points)))
+for _check in BUGS:
+    _add_bug(_check)

@@ -1,0 +1,35 @@
+"""What there is to say about each topic and each bug. It needs no torch."""
+
+from __future__ import annotations
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Topic:
+    id: str
+    question: str
+    answer: str
+    derivation: list[str]  # prose, or TeX after a $
+    wrong: str
+    follow_up: str
+    follow_up_answer: str
+    points: list[str]
+
+
+@dataclass(frozen=True)
+class BugQuestion:
+    topic: str
+    question: str
+    answer: str
+
+
+def read(name: str) -> dict[str, Any]:
+    return tomllib.loads((Path(__file__).parent / name).read_text(encoding="utf-8"))
+
+
+TOPICS = {name: Topic(name, **entry) for name, entry in read("topics.toml").items()}
+BUGS = {check: BugQuestion(*entry) for check, entry in read("bugs.toml").items()}
