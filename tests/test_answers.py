@@ -30,6 +30,9 @@ CHOICE = Choice(["Above 0", "Below 0", "0"], 1)
         "0.5.",
         "½",
         "half",
+        "0.5x",
+        "0.5 (half of them)",
+        "0.5, since it is fair",
         "~0.5",
         "x = 0.5",
         "1/√4",
@@ -39,7 +42,9 @@ def test_a_number(typed):
     assert (Number(0.5).judge(typed), Number(0.6).judge(typed), Number(-0.5).judge(typed)) == (True, False, False)
 
 
-@pytest.mark.parametrize("typed", ["B", "b)", " (b) ", "b.", "option B", "b) Below 0", "below 0"])
+@pytest.mark.parametrize(
+    "typed", ["B", "b)", " (b) ", "b.", "option B", "I think b", "b, it's minus the KL", "b) Below 0", "below 0"]
+)
 def test_a_choice(typed):
     assert CHOICE.judge(typed)
     assert not Choice(CHOICE.options, 0).judge(typed)
@@ -49,7 +54,7 @@ def test_a_choice(typed):
     ("key", "typed"),
     [
         *((Number(1), typed) for typed in ["", "b", "1 or 2", "1/0", "nan", "1 2", "1,2,3", "9**9**9**9"]),
-        *((CHOICE, typed) for typed in ["", "d", "a or b", "a) Below 0", "a lot", "2"]),
+        *((CHOICE, typed) for typed in ["", "d", "a or b", "a, or b", "a) Below 0", "a lot", "2"]),
         *((Line([4], [3, 4]), typed) for typed in ["", "9", "3 4", "²"]),
         (Words("", ()), "maybe"),
     ],
@@ -65,6 +70,8 @@ FORMULAS = {
             "A_i = (r_i - mean(r)) / (std(r) + ε)",
             "(r - r.mean()) / (r.std() + 1e-8)",
             "(rewards - rewards.mean(dim=-1, keepdim=True)) / rewards.std(-1).clamp(min=eps)",
+            "(r-mean(r))/(sqrt(sum((r-mean(r))^2)/(len(r)-1))+eps)",
+            "c = r - mean(r); A = c / [sqrt(mean(c²)) + eps]",
             "(r - sum(r)/len(r)) / sqrt(var(r) + eps^2)",
         ],
         [
@@ -92,12 +99,22 @@ FORMULAS = {
         ["logp - old_logp", "logp/old_logp", "exp(old_logp-logp)"],
     ),
     "k3": (
-        ["expm1(ref_logp - logp) + logp - ref_logp"],
+        [
+            "expm1(ref_logp - logp) + logp - ref_logp",
+            "exp(d)-d-1, d=ref_logp-logp",
+            "k3 = e^d - d - 1 where d = ref_logp - new_logp",
+        ],
         ["logp - ref_logp", "exp(logp-ref_logp) - (logp-ref_logp) - 1"],
     ),
-    "masked-mean": (["(x*mask).sum()/mask.sum()"], ["mean(x*mask)", "sum(x)/sum(mask)"]),
+    "masked-mean": (
+        ["(x*mask).sum()/mask.sum()", "x[mask].mean()", "mean(x[mask == 1])"],
+        ["mean(x*mask)", "sum(x)/sum(mask)"],
+    ),
     "softmax": (["softmax(z/T)", "F.softmax(logits / T, dim=-1)"], ["z/sum(z)", "softmax(z)", "softmax(z)/T"]),
-    "norm-clip": (["g*c/max(c, norm(g))"], ["clip(g,-c,c)", "g*c/norm(g)"]),
+    "norm-clip": (
+        ["g*c/max(c, norm(g))", "g*min(1,c/|g|)", "g * (c / g.norm(2)).clamp(0, max=1)"],
+        ["clip(g,-c,c)", "g*c/norm(g)"],
+    ),
     "leave-one-out": (["G/(G-1) (r - mean(r))"], ["r - mean(r)"]),
     "td-error": (["r - v + gamma v_next"], ["r + v_next - v", "r + gamma*(v_next - v)"]),
 }

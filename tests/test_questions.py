@@ -122,7 +122,7 @@ CALCULATED = {
 }
 WRITTEN = {
     "softmax": lambda z, t: log_distribution(tensor(z), t).exp(),
-    "advantage": lambda r, eps: core.group_advantages(tensor([r]))[0] * math.sqrt(len(r) / (len(r) - 1)),  # either std
+    "advantage": lambda r, eps: core.group_advantages(tensor([r]))[0],
     "masked-mean": lambda x, mask: core.loss.aggregate(tensor([x]), tensor([mask]).bool(), "token"),
     "ratio": lambda logp, old: -terms.clipped_surrogate(tensor(logp - old), tensor(1), low=1, high=1e9),
     "clipped-loss": lambda ratio, advantage, eps: surrogate(eps, ratio, advantage),

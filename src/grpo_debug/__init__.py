@@ -1,3 +1,28 @@
 """Find the silent bugs in GRPO training code."""
 
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from grpo_debug.check.functions import check_advantages, check_loss
+    from grpo_debug.check.in_process import watch
+    from grpo_debug.check.report.readable import Report
+
 __version__ = "0.1.0"
+__all__ = ["Report", "check_advantages", "check_loss", "watch"]
+
+# Imported when first used, as the command line must start without torch.
+_HOMES = {
+    "Report": "report.readable",
+    "check_advantages": "functions",
+    "check_loss": "functions",
+    "watch": "in_process",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'grpo_debug' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"grpo_debug.check.{_HOMES[name]}"), name)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
-import difflib
-import importlib.util
 import json
 import os
 import signal
@@ -13,19 +10,23 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import NoReturn
 
 import psutil
 
 from grpo_debug import files
 from grpo_debug.check import request as protocol
+from grpo_debug.check import targets
 from grpo_debug.check.capture import rewrite, sites
 from grpo_debug.check.model import Ending, Report
 from grpo_debug.check.request import RefusalError, Request
-from grpo_debug.check.rules import RULES
+from grpo_debug.check.rules import known_ids
 from grpo_debug.check.watch import Watch
+
+_FOR_PEERS = 10.0  # seconds
 
 
 def _vanish() -> NoReturn:
@@ -47,42 +48,21 @@ def _follow_parent() -> None:
     _vanish()
 
 
-def _check_ids(ids: list[str]) -> None:
-    for name in ids:
-        if name not in RULES:
-            close = difflib.get_close_matches(name, RULES, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"The checks are: {', '.join(RULES)}."
-            raise RefusalError(f"--ignore names no check: {name}. {hint}")
-
-
-def _load(request: Request, main: ModuleType) -> CodeType:
-    """Set up `__main__`, `sys.argv` and `sys.path` for the target, and compile it."""
-    if request.is_module:
-        sys.path.insert(0, os.getcwd())
-        package = importlib.util.find_spec(request.target.partition(".")[0])
-        for root in (package.submodule_search_locations or [package.origin or ""]) if package else ():
-            sites.claim_for_user(root)
-        spec = importlib.util.find_spec(request.target) if package else None
-        if spec and spec.submodule_search_locations is not None:
-            spec = importlib.util.find_spec(f"{request.target}.__main__")
-        if spec is None or not spec.origin or not spec.origin.endswith(".py"):
-            raise RefusalError(
-                f"No module named {request.target} can be run from here. Use the folder in which `python -m` finds it."
-            )
-        path, main.__spec__, main.__package__ = spec.origin, spec, spec.parent
-    else:
-        path = os.path.abspath(request.target)
-        sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-        sites.claim_for_user(path)
-    sys.argv = [path if request.is_module else request.target, *request.args]
-    vars(main).update(__file__=path, __builtins__=builtins, __cached__=None)
-    rewrite.prepare(vars(main))
+def _refusing(ignore: list[str]) -> None:
     try:
-        return rewrite.compile_source(Path(path).read_bytes(), path)
-    except (SyntaxError, ValueError) as error:
-        line = f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
-        problem = error.msg if isinstance(error, SyntaxError) else error
-        raise RefusalError(f"{request.target}{line}: {problem}. Python cannot run it; fix that first.") from None
+        known_ids(ignore)
+    except ValueError as error:
+        raise RefusalError(f"--{error}") from None
+
+
+def _probe_function(request: Request, name: str) -> Report:
+    from grpo_debug.check.functions import signatures
+
+    module = ModuleType(Path(request.target).stem if not request.is_module else request.target)
+    sys.modules.setdefault(module.__name__, module)  # a dataclass looks its module up
+    for code in targets.load(replace(request, args=[]), module):
+        exec(code, vars(module))
+    return signatures.check(vars(module).get(name), name, request.args, request.ignore)
 
 
 def main(folder: Path) -> None:
@@ -90,11 +70,16 @@ def main(folder: Path) -> None:
     process = os.getpid()
 
     def deliver(report: Report) -> None:
-        files.write_text(folder / protocol.REPORT_FILE, json.dumps(report.to_json(), allow_nan=False))
+        if not (folder / protocol.REPORT_FILE).exists():
+            files.write_text(folder / protocol.REPORT_FILE, json.dumps(report.to_json(), allow_nan=False))
 
     def on_rollout(seen: int, enough: bool) -> None:
         files.write_text(folder / protocol.PROGRESS_FILE, str(seen))
-        if enough:
+        if enough and request.has_peers:
+            deliver(watch.report("stopped"))
+            time.sleep(_FOR_PEERS)  # if they have enough too, this is where we are ended
+            watch.recorder.paused += 1  # they have not, and cannot take a step without us
+        elif enough:
             stop("stopped")
 
     def stop(ending: Ending, where: sites.Site | None = None) -> NoReturn:
@@ -114,11 +99,15 @@ def main(folder: Path) -> None:
     watch = Watch(request, on_rollout)
     script = ModuleType("__main__")
     sys.modules["__grpo_debug_main__"], sys.modules["__main__"] = sys.modules["__main__"], script
-    rewrite.rewrite_imports()
+    if not request.function:
+        rewrite.rewrite_imports()
     try:
+        _refusing(request.ignore)
+        if request.function:
+            return deliver(_probe_function(request, request.function))
         with watch.recorder:
-            _check_ids(request.ignore)
-            exec(_load(request, script), vars(script))
+            for code in targets.load(request, script):
+                exec(code, vars(script))
     except RefusalError as refusal:
         files.write_text(folder / protocol.REFUSAL_FILE, str(refusal))
     except BaseException as error:

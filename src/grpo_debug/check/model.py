@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 SCHEMA = 1
 
 Level = Literal["error", "warning", "note"]
+LEVELS: tuple[Level, ...] = ("error", "warning", "note")
 Ending = Literal["stopped", "finished", "crashed", "timed-out", "interrupted"]
 
 CLEAN, ERRORS_FOUND, FAILED, NOTHING_TO_JUDGE, INTERRUPTED = 0, 1, 2, 3, 130
@@ -95,6 +96,12 @@ class Episode:
 
 
 @dataclass
+class Draws:
+    calls: list[tuple[str, float]]  # of the sampler: a digest of the tokens, and their log-probability
+    if_shared: Finding  # what to report if another process drew the same
+
+
+@dataclass
 class Report:
     script: str
     ending: Ending
@@ -109,7 +116,19 @@ class Report:
     tensors: list[TensorRole] = field(default_factory=list)
     crash: Crash | None = None  # also where a timed-out or interrupted script had got to
     remarks: list[str] = field(default_factory=list)
+    fail_on: Level = "error"
+    processes: int = 1
+    is_function: bool = False  # one function was probed, and nothing was run
     episodes: list[list[Episode]] = field(default_factory=list)  # by rollout, when the script was followed
+    draws: Draws | None = None  # to compare with other processes'
+
+    @property
+    def was_judged(self) -> bool:
+        return bool(self.rollouts or (self.is_function and (self.passed or self.findings)))
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [found for found in self.findings if LEVELS.index(found.level) <= LEVELS.index(self.fail_on)]
 
     @property
     def exit_status(self) -> int:
@@ -117,31 +136,36 @@ class Report:
             return INTERRUPTED
         if self.ending == "crashed" and not (self.crash and self.crash.explained_by):
             return FAILED
-        if any(finding.level == "error" for finding in self.findings):
+        if self.failures:
             return ERRORS_FOUND
         if self.ending in ("crashed", "timed-out"):
             return FAILED
-        return CLEAN if self.rollouts else NOTHING_TO_JUDGE
+        return CLEAN if self.was_judged else NOTHING_TO_JUDGE
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **asdict(self), "exit_status": self.exit_status}
+        own = {part.name for part in fields(Report)}  # without what a subclass adds
+        parts = {name: part for name, part in asdict(self).items() if name in own}
+        return {"schema": SCHEMA, **parts, "exit_status": self.exit_status}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Report:
-        fields = {key: item for key, item in data.items() if key not in ("schema", "exit_status")}
-        fields["findings"] = [
-            Finding(**{**_located(finding), "related": [Location(**place) for place in finding["related"]]})
-            for finding in data["findings"]
-        ]
-        fields["not_checked"] = [NotChecked(**entry) for entry in data["not_checked"]]
-        fields["tensors"] = [TensorRole(**_located(entry)) for entry in data["tensors"]]
-        fields["episodes"] = [[Episode(**entry) for entry in rollout] for rollout in data.get("episodes", [])]
+        parts = {key: item for key, item in data.items() if key not in ("schema", "exit_status")}
+        parts["findings"] = [_finding(entry) for entry in data["findings"]]
+        if draws := data.get("draws"):
+            parts["draws"] = Draws([(digest, logp) for digest, logp in draws["calls"]], _finding(draws["if_shared"]))
+        parts["not_checked"] = [NotChecked(**entry) for entry in data["not_checked"]]
+        parts["tensors"] = [TensorRole(**_located(entry)) for entry in data["tensors"]]
+        parts["episodes"] = [[Episode(**entry) for entry in rollout] for rollout in data.get("episodes", [])]
         if trace := data["ratio_trace"]:
             rows = [RatioRow(**row) for row in trace["rows"]]
-            fields["ratio_trace"] = RatioTrace(**{**_located(trace, "step"), "rows": rows})
+            parts["ratio_trace"] = RatioTrace(**{**_located(trace, "step"), "rows": rows})
         if data["crash"]:
-            fields["crash"] = Crash(**_located(data["crash"]))
-        return cls(**fields)
+            parts["crash"] = Crash(**_located(data["crash"]))
+        return cls(**parts)
+
+
+def _finding(entry: dict[str, Any]) -> Finding:
+    return Finding(**{**_located(entry), "related": [Location(**place) for place in entry["related"]]})
 
 
 def _located(entry: dict[str, Any], key: str = "location") -> dict[str, Any]:

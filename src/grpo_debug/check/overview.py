@@ -30,13 +30,15 @@ def describe(run: Run, report: Report) -> None:
             report.recognised[name] = f"unknown: {verdicts.excuse(error)}"
     try:
         report.tensors = list(_roles(run.typical))
-        report.ratio_trace = _trace(run, report)
+        report.ratio_trace = _trace(run, report) if run.typical.structure.ratios or not run.is_unseen else None
     except Exception as error:
         report.remarks.append(f"There is no ratio trace: {verdicts.excuse(error)}.")
 
 
 def _sampler(run: Run) -> str:
     calls = run.typical.calls
+    if run.is_unseen:
+        return "out of sight"
     if not calls:
         return "unknown: no draw matches the scored tokens"
     call = calls[0]
@@ -92,16 +94,7 @@ def _ratio(run: Run) -> str:
 def _clip(run: Run) -> str:
     if not run.typical.structure.ratios:
         return "none"
-    response = run.typical.response
-    cuts = {
-        key: f"{ratio:.3g}" if abs(ratio - 1) < 0.02 else f"{round(ratio, 2):g}" for key, ratio in response.cuts.items()
-    }
-    if not all(response.alive_at_one.values()):
-        return "does not contain the ratio's starting value"
-    if not cuts:
-        return "soft, or a cap on the weight" if response.bends else "none"
-    low, high = cuts.get((-1, -1)) or cuts.get((1, -1), "0"), cuts.get((1, 1)) or cuts.get((-1, 1), "inf")
-    return f"{low} to {high}" + (f", dual clip at {cuts[-1, 1]}" if cuts.get((-1, 1), high) != high else "")
+    return run.typical.response.clip_in_words()
 
 
 def _kl(run: Run) -> str:
@@ -133,6 +126,8 @@ def _statistic(function: Callable[[Array], float], entries: Array) -> float | No
 
 def _log_ratios(update: Update) -> Array:
     """The script's own; or, where it has none, the scorer's log-prob less the sampler's."""
+    if update.is_unseen:
+        return np.asarray(update.log_ratio[update.trained])
     draws = update.matches.draw
     implied = np.where(draws >= 0, update.logp - update.sequences.logp[draws], np.nan)
     return np.asarray((update.log_ratio if update.structure.ratios else implied)[update.trained])
@@ -172,7 +167,7 @@ def _trace(run: Run, report: Report) -> RatioTrace:
         cause = "rounding" if before else "none"
     else:
         lag = "the sampling copy lags behind the policy" if any(r.sampler_lags for r in run.rollouts) else "unknown"
-        cause = ", ".join(causes) or lag
+        cause = ", ".join(causes) or ("the sampler is out of sight" if run.is_unseen else lag)
     steps = [step for update in run.updates for step in update.steps_since_draw[:1]]
     step = next(iter(verdicts.locate([(steps[0].site, "")])), None) if steps else None
     added = None if after is None else float(f"{max(after - (before or 0.0), 0.0):.6g}")

@@ -19,6 +19,8 @@ class Request:
     on_policy: bool = False
     ignore: list[str] = field(default_factory=list)
     heed_comments: bool = True  # `# grpo-debug: ignore[...]`
+    function: str | None = None  # in the target: it is probed, and the script is not run
+    has_peers: bool = False  # other processes train with this one, and wait for it
     follow: bool = False  # if no error is found, let the script run to its end, and report some rollouts' draws
 
 

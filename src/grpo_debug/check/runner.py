@@ -10,13 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
 import psutil
 
+from grpo_debug import notebooks
 from grpo_debug.check import request as protocol
 from grpo_debug.check.model import Crash, Ending, Report
 from grpo_debug.check.request import RefusalError, Request
@@ -28,36 +29,94 @@ _TO_EXIT = 5.0  # for one that ended by itself to close its files
 _OUTPUT_KEPT = 4000
 
 
+OnProgress = Callable[[int], None] | None
+
+
+@dataclass
+class Script:
+    """A script's process, and the folder through which it reports."""
+
+    request: Request
+    process: subprocess.Popen[bytes]
+    folder: Path
+    output: IO[bytes]
+
+    @property
+    def is_done(self) -> bool:
+        return self.process.poll() is not None or (self.folder / protocol.REPORT_FILE).exists()
+
+    def report(self, ending: Ending) -> Report:
+        """`ending` is for the case that it left none."""
+        if (refusal := self.folder / protocol.REFUSAL_FILE).exists():
+            raise RefusalError(refusal.read_text(encoding="utf-8"))
+        if not (written := self.folder / protocol.REPORT_FILE).exists():
+            died = f"its process ended with status {self.process.returncode}, and left no report"
+            return Report(
+                self.request.target, ending, crash=Crash(died * (ending == "crashed"), None, _tail(self.output))
+            )
+        report = Report.from_json(json.loads(written.read_text(encoding="utf-8")))
+        if not (report.ending == "stopped" and self.request.has_peers):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_TO_EXIT)
+        if report.crash and report.crash.error.startswith("the script exited"):
+            report.crash.traceback = _tail(self.output)  # such as argparse's complaint
+        return report
+
+
 def run(
-    request: Request,
-    timeout: float = DEFAULT_TIMEOUT,
-    show_output: bool = False,
-    on_progress: Callable[[int], None] | None = None,
+    request: Request, timeout: float = DEFAULT_TIMEOUT, show_output: bool = False, on_progress: OnProgress = None
 ) -> Report:
+    with started(request, show_output) as script:
+        return collect([script], timeout, on_progress)[0]
+
+
+@contextlib.contextmanager
+def started(request: Request, show_output: bool, variables: Mapping[str, str] | None = None) -> Iterator[Script]:
     if not request.is_module:
         _require_script(Path(request.target))
     with tempfile.TemporaryDirectory(prefix="grpo-debug-") as name, tempfile.TemporaryFile() as output:
-        folder = Path(name)
-        (folder / protocol.REQUEST_FILE).write_text(json.dumps(asdict(request)), encoding="utf-8")
+        Path(name, protocol.REQUEST_FILE).write_text(json.dumps(asdict(request)), encoding="utf-8")
         # The script's output goes to our standard error, which keeps standard output for the report.
         sink = 2 if show_output else output.fileno()
         command = [sys.executable, "-P", "-m", "grpo_debug.check.child", name]
-        child = subprocess.Popen(command, stdout=sink, stderr=sink, env=_environment(), start_new_session=True)
+        # Compiled code would hide its operations, so `torch.compile` is made to run eagerly.
+        environment = {"WANDB_MODE": "disabled", **os.environ, "TORCHDYNAMO_DISABLE": "1", **(variables or {})}
+        process = subprocess.Popen(command, stdout=sink, stderr=sink, env=environment, start_new_session=True)
         try:
-            ending = _wait(child, folder, timeout, on_progress)
+            yield Script(request, process, Path(name), output)
         finally:
-            _end(child)
-        if (refusal := folder / protocol.REFUSAL_FILE).exists():
-            raise RefusalError(refusal.read_text(encoding="utf-8"))
-        if not (written := folder / protocol.REPORT_FILE).exists():
-            died = (
-                f"its process ended with status {child.returncode}, and left no report" if ending == "crashed" else ""
-            )
-            return Report(request.target, ending, crash=Crash(died, None, _tail(output)))
-        report = Report.from_json(json.loads(written.read_text(encoding="utf-8")))
-        if report.crash and report.crash.error.startswith("the script exited"):
-            report.crash.traceback = _tail(output)  # such as argparse's complaint
-        return report
+            _end(process)
+
+
+def collect(scripts: list[Script], timeout: float, on_progress: OnProgress = None) -> list[Report]:
+    """The scripts' reports, in the order that they came."""
+    waiting, reports = list(scripts), []
+
+    def until(seconds: float, ending: Ending) -> None:
+        deadline = time.monotonic() + seconds
+        while waiting and time.monotonic() <= deadline:
+            for script in [script for script in waiting if script.is_done]:
+                reports.append(script.report(ending))
+                waiting.remove(script)
+                if reports[-1].ending == "crashed":  # the others may wait for it for ever
+                    deadline = min(deadline, time.monotonic() + _TO_ANSWER)
+            if waiting and on_progress and (progress := waiting[0].folder / protocol.PROGRESS_FILE).exists():
+                on_progress(int(progress.read_text(encoding="utf-8")))
+            time.sleep(_POLL * bool(waiting))
+
+    ending: Ending = "timed-out"
+    try:
+        until(timeout, "crashed")
+    except KeyboardInterrupt:
+        ending = "interrupted"
+    if waiting and hasattr(signal, "SIGUSR1"):
+        for script in waiting:
+            script.process.send_signal(signal.SIGUSR1 if ending == "timed-out" else signal.SIGUSR2)
+        try:
+            until(_TO_ANSWER, ending)
+        except KeyboardInterrupt:
+            ending = "interrupted"
+    return reports + [script.report(ending) for script in waiting]
 
 
 def _require_script(path: Path) -> None:
@@ -65,48 +124,17 @@ def _require_script(path: Path) -> None:
         raise RefusalError(f"{path} is a folder. Name the script in it, or run a package with `-m NAME`.")
     if not path.exists():
         raise RefusalError(f"There is no file {path}. Check the path, or run a module with `-m NAME`.")
-    if path.suffix == ".ipynb":
-        raise RefusalError(f"{path} is a notebook. Export it first: `jupyter nbconvert --to script {path}`.")
     if not os.access(path, os.R_OK):
         raise RefusalError(f"{path} cannot be read. Check its permissions.")
-
-
-def _environment() -> dict[str, str]:
-    # Compiled code would hide its operations, so `torch.compile` is made to run eagerly.
-    return {"WANDB_MODE": "disabled", **os.environ, "TORCHDYNAMO_DISABLE": "1"}
-
-
-def _wait(
-    child: subprocess.Popen[bytes], folder: Path, timeout: float, on_progress: Callable[[int], None] | None
-) -> Ending:
-    """How the script ended, for the case that it leaves no report."""
-
-    def until(seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while child.poll() is None and not (folder / protocol.REPORT_FILE).exists():
-            if time.monotonic() > deadline:
-                return False
-            if on_progress and (progress := folder / protocol.PROGRESS_FILE).exists():
-                on_progress(int(progress.read_text(encoding="utf-8")))
-            time.sleep(_POLL)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_TO_EXIT)
-        return True
-
-    ending: Ending
-    try:
-        if until(timeout):
-            return "crashed"
-        ending = "timed-out"
-    except KeyboardInterrupt:
-        ending = "interrupted"
-    if hasattr(signal, "SIGUSR1"):
-        child.send_signal(signal.SIGUSR1 if ending == "timed-out" else signal.SIGUSR2)
+    if path.suffix == ".ipynb":
+        if path.stat().st_size > notebooks.LARGEST:
+            raise RefusalError(
+                f"{path} is over {notebooks.LARGEST >> 20} MiB, the most that is read. Clear its outputs."
+            )
         try:
-            until(_TO_ANSWER)
-        except KeyboardInterrupt:
-            ending = "interrupted"
-    return ending
+            notebooks.load(path)  # which also lets the report quote its cells
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise RefusalError(f"{path} cannot be read as a notebook. Save it again from Jupyter.") from None
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:

@@ -6,21 +6,25 @@ import linecache
 import math
 import os
 import re
-from collections.abc import Collection
+import traceback
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from grpo_debug.check.analysis import unseen
 from grpo_debug.check.analysis.replay import UnknownError
 from grpo_debug.check.analysis.run import Run
+from grpo_debug.check.capture.sites import Site, is_checker_file
 from grpo_debug.check.capture.tape import Value
-from grpo_debug.check.model import Finding, Location, NotChecked, Report
-from grpo_debug.check.rules import RULES
+from grpo_debug.check.model import LEVELS, Crash, Finding, Location, NotChecked, Report
+from grpo_debug.check.rules import RULES, library_settings
 from grpo_debug.check.rules.base import Fault, Place, Rule, require_rollout
 
 STRICT = "GRPO_DEBUG_STRICT"  # set it to see the traceback of a fault in the checker itself
 _IGNORE_COMMENT = re.compile(r"#\s*grpo-debug:\s*ignore\[([^\]]*)\]")
-_LEVELS = ("error", "warning", "note")
-_MOST_PLACES = 3
+_MOST_PLACES, _MOST_LIBRARY_PLACES = 3, 2
+
+Verdict = Fault | str | None  # failed; not checked, and why; passed
 
 
 def excuse(error: Exception) -> str:
@@ -32,17 +36,28 @@ def excuse(error: Exception) -> str:
     return f"the checker failed here ({type(error).__name__}: {error})"[:200]
 
 
-def _verdict(rule: Rule, run: Run) -> Fault | str | None:
+def _verdict(rule: Rule, run: Run) -> Verdict:
     try:
         if rule.needs_rollout:
             require_rollout(run)
-        return rule.judge(run)
+        verdict: Verdict = rule.judge(run)
     except Exception as error:
-        return excuse(error)
+        verdict = excuse(error)
+    return unseen.REASON if rule.needs_draws and run.is_unseen and not isinstance(verdict, Fault) else verdict
 
 
 def judge(run: Run, report: Report, ignore: Collection[str], heed_comments: bool) -> None:
     verdicts = {rule.id: _verdict(rule, run) for rule in RULES.values()}
+    causes = enter(verdicts, report, ignore, heed_comments)
+    for check, verdict in verdicts.items() if report.crash and report.ending == "crashed" else ():
+        if report.crash and isinstance(verdict, Fault) and verdict.explains_crash and _explains(run, check):
+            report.crash.explained_by = report.crash.explained_by or causes[check] or check
+
+
+def enter(
+    verdicts: Mapping[str, Verdict], report: Report, ignore: Collection[str], heed_comments: bool
+) -> dict[str, str | None]:
+    """Puts a verdict on every check into the report. Returns the finding that hides each, if one does."""
 
     def cause_of(check: str) -> str | None:
         verdict = verdicts[check]
@@ -53,26 +68,21 @@ def judge(run: Run, report: Report, ignore: Collection[str], heed_comments: bool
     causes = {check: cause_of(check) for check in RULES}
     for check, verdict in verdicts.items():
         cause = causes[check]
-        finding = _finding(RULES[check], verdict, report.script) if isinstance(verdict, Fault) and not cause else None
-        if isinstance(verdict, Fault) and verdict.explains_crash and report.crash and report.ending == "crashed":
-            report.crash.explained_by = (
-                report.crash.explained_by or (_explains(run, check) and (cause or check)) or None
-            )
-        if check in ignore or (finding and heed_comments and _silenced(finding)):
+        found = finding(RULES[check], verdict, report.script) if isinstance(verdict, Fault) and not cause else None
+        if check in ignore or (found and heed_comments and _silenced(found)):
             report.ignored.append(check)
             report.not_checked.append(NotChecked(check, "ignored, as asked"))
-        elif finding:
-            finding.symptoms = [
-                other for other in RULES if causes[other] == check and isinstance(verdicts[other], Fault)
-            ]
-            report.findings.append(finding)
+        elif found:
+            found.symptoms = [other for other in RULES if causes[other] == check and isinstance(verdicts[other], Fault)]
+            report.findings.append(found)
         elif isinstance(verdict, str):
             report.not_checked.append(NotChecked(check, verdict))
         elif cause:
             report.not_checked.append(NotChecked(check, f"hidden by {cause}; fix that first"))
         else:
             report.passed.append(check)
-    report.findings.sort(key=lambda finding: _LEVELS.index(finding.level))
+    report.findings.sort(key=lambda finding: LEVELS.index(finding.level))
+    return causes
 
 
 def _explains(run: Run, check: str) -> bool:
@@ -83,21 +93,29 @@ def _explains(run: Run, check: str) -> bool:
     )
 
 
+def _sites(places: list[Place]) -> list[tuple[Site, str]]:
+    return [(site, label) for place, label in places if (site := place.site if isinstance(place, Value) else place)]
+
+
 def locate(places: list[Place]) -> list[Location]:
     """The innermost line of each place; then their callers, and the library line that did the work."""
-    sites = [(site, label) for place, label in places if (site := place.site if isinstance(place, Value) else place)]
+    sites = _sites(places)
     found = [replace(location, label=label) for site, label in sites for location in site.locations()[:1]]
     for site, _ in sites[:1] if len({(place.file, place.line) for place in found}) < _MOST_PLACES else ():
         found += [replace(location, label="called from here") for location in site.locations()[1:2]]
     distinct: dict[tuple[str, int], Location] = {}
     for location in found:
         distinct.setdefault((location.file, location.line), location)
-    inner = next((replace(place, label=label) for site, label in sites[:1] if (place := site.library_location())), None)
-    return list(distinct.values())[:_MOST_PLACES] + ([inner] if inner else [])
+    inner: dict[tuple[str, int], Location] = {}
+    for site, label in sites if sites and sites[0][0].library else ():
+        if place := site.library_location():
+            inner.setdefault((place.file, place.line), replace(place, label=label))
+    return list(distinct.values())[:_MOST_PLACES] + list(inner.values())[:_MOST_LIBRARY_PLACES]
 
 
-def _finding(rule: Rule, fault: Fault, script: str) -> Finding:
+def finding(rule: Rule, fault: Fault, script: str) -> Finding:
     location, *related = locate(fault.places) or [Location(script, 1)]
+    own, advice = library_settings.behind(rule.id, [site for site, _ in _sites(fault.places)])
     return Finding(
         rule.id,
         fault.level or rule.level,
@@ -105,9 +123,9 @@ def _finding(rule: Rule, fault: Fault, script: str) -> Finding:
         fault.detail,
         _plain(fault.evidence),
         rule.effect,
-        fault.fix or rule.fix,
+        (fault.fix or rule.fix) + advice,
         location,
-        related,
+        [*related, *(place for place in own if (place.file, place.line) != (location.file, location.line))],
     )
 
 
@@ -126,3 +144,16 @@ def _silenced(finding: Finding) -> bool:
         for place in (finding.location, *finding.related)
     )
     return any(finding.check in re.split(r"[\s,]+", comment[1]) for comment in comments if comment)
+
+
+def crash(error: BaseException | None, where: Site) -> Crash:
+    location = next(iter(locate([(where, "raised here" if error else "it was here")])), None)
+    if error is None:
+        return Crash("", location)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_checker_file(frame.filename)]
+    summary = (
+        f"the script exited with {error.code!r}"
+        if isinstance(error, SystemExit)
+        else "".join(traceback.format_exception_only(error))
+    )
+    return Crash(summary.strip(), location, "".join(traceback.format_list(frames)))

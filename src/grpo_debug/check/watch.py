@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable
 
 from grpo_debug.check import overview, verdicts
@@ -13,9 +12,9 @@ from grpo_debug.check.capture import sites
 from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Period
-from grpo_debug.check.model import Crash, Ending, Episode, Report
+from grpo_debug.check.model import Draws, Ending, Episode, Report
 from grpo_debug.check.request import EXTRA_ROLLOUTS, Request
-from grpo_debug.check.rules import advantage, sampling
+from grpo_debug.check.rules import RULES, advantage, sampling
 
 _FOLLOWED_EVERY = 4  # rollouts: recording them all would double the time
 
@@ -35,7 +34,7 @@ class Watch:
         try:
             if self._verdict is None:
                 self._run.add(period)
-            if self._request.follow:
+            if self._request.follow and period.draws:
                 rollout = next((found for found in self._run.rollouts if found.period is period), None)
                 self._episodes.append(episodes.of(period, rollout))
         except Exception as error:
@@ -44,10 +43,12 @@ class Watch:
     def _end_period(self, period: Period) -> None:
         with neutral_torch():
             self._add(period)
-            seen = len(self._run.rollouts)
+            seen = len(self._run.rollouts) - self._run.is_unseen  # with no draw to end it, the last may go on
             enough = self._verdict is None and seen >= self._request.rollouts
             if enough and seen < self._request.rollouts + EXTRA_ROLLOUTS and (reason := self._reason_to_wait()):
                 self._waited_for, enough = reason, False
+        if enough and self._run.is_unseen:
+            self._run.rollouts.pop()
         if enough and self._request.follow:
             self._verdict = self.report("stopped")
             enough = any(finding.level == "error" for finding in self._verdict.findings)
@@ -82,15 +83,28 @@ class Watch:
                 where = sites.of_traceback(error.__traceback__)
                 self._examine(error, where)
             if where is not None:
-                report.crash = _crash(error, where)
+                report.crash = verdicts.crash(error, where)
             if self._verdict:
                 return report
             report.rollouts, report.updates = len(run.rollouts), sum(rollout.update_count for rollout in run.rollouts)
             verdicts.judge(run, report, self._request.ignore, self._request.heed_comments)
             if run.rollouts:
                 overview.describe(run, report)
+            if self._request.has_peers and "degenerate-group" not in report.ignored:
+                report.draws = self._draws()
         report.remarks += self._remarks(report)
         return report
+
+    def _draws(self) -> Draws | None:
+        try:
+            calls = [call for rollout in self._run.rollouts for call in episodes.fingerprints(rollout)]
+            if not calls:
+                return None
+            rule, fault = RULES["degenerate-group"], sampling.shared_between_processes(self._run)
+            return Draws(calls, verdicts.finding(rule, fault, self._request.target))
+        except Exception as error:
+            verdicts.excuse(error)
+            return None
 
     def _examine(self, error: BaseException, where: Site) -> None:
         failed = self.recorder.failed
@@ -104,14 +118,16 @@ class Watch:
         remarks = [
             f"Part of the run was not recorded: {verdicts.excuse(fault)}." for fault in self.recorder.faults.values()
         ]
+        if self.recorder.compiled:
+            remarks.append("`torch.compile` was turned off, as compiled code hides its operations. It ran eagerly.")
         if self._waited_for and report.rollouts > self._request.rollouts:
             remarks.append(f"Watched {report.rollouts} rollouts, as {self._waited_for}.")
         if not report.rollouts and report.ending == "finished":
             periods = self._run.periods
             if not any(period.draws for period in periods):
                 remarks.append(
-                    "The script never sampled from a policy. Does it need arguments to start training? "
-                    "Pass them after `--`."
+                    "The script never sampled from a policy. Does it need arguments to start training? Pass them "
+                    "after `--`. Processes that it starts itself are not seen: use --processes."
                 )
             elif not any(period.backwards for period in periods):
                 remarks.append("The script sampled, but no backward pass followed.")
@@ -121,16 +137,3 @@ class Watch:
                     or "The script sampled and trained, but no loss multiplied scores of the samples by an advantage."
                 )
         return remarks
-
-
-def _crash(error: BaseException | None, where: Site) -> Crash:
-    location = next(iter(verdicts.locate([(where, "raised here" if error else "it was here")])), None)
-    if error is None:
-        return Crash("", location)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not sites.is_checker_file(frame.filename)]
-    summary = (
-        f"the script exited with {error.code!r}"
-        if isinstance(error, SystemExit)
-        else "".join(traceback.format_exception_only(error))
-    )
-    return Crash(summary.strip(), location, "".join(traceback.format_list(frames)))

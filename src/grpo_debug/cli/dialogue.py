@@ -84,7 +84,7 @@ class Dialogue:
         if isinstance(key, Choice):
             text.labelled(self._console, [(f"  {LETTERS[n]})", option) for n, option in enumerate(key.options)])
         typed, right = self._rate(key) if isinstance(key, Words) else self._judge(question)
-        self._record(entry, right, self_rated=isinstance(key, Words) and typed is not None, is_follow_up=is_follow_up)
+        self._record(entry, right, self_rated=isinstance(key, Words), is_follow_up=is_follow_up)
         for figure in question.shown_after:
             text.show(self._console, figure)
         if not isinstance(key, Words):

@@ -7,7 +7,7 @@ import enum
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -24,6 +24,17 @@ class Format(enum.StrEnum):
     json = "json"
 
 
+class FailOn(enum.StrEnum):
+    error = "error"
+    warning = "warning"
+
+
+def option(help: str, *names: str, **more: Any) -> Any:
+    """Its default is in the help alone: a flag that is left out must not override a file's setting."""
+    return typer.Option(*names, help=help, show_default=False, **more)
+
+
+FailOnOption = Annotated[FailOn | None, option("The lowest level that gives exit status 1. [error]")]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 PageOption = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write a page that works offline.")]
 
@@ -73,8 +84,11 @@ def explained(*expected: type[Exception]) -> Iterator[None]:
 def require_known(name: str, known: Collection[str], kind: str, listing: str) -> str:
     name = name.strip().lower().replace("_", "-")
     if name not in known:
-        close = difflib.get_close_matches(name, known, n=1)
-        fail(f"There is no {kind} {name!r}. " + (f"Did you mean {close[0]}?" if close else f"`{listing}` lists them."))
+        close = difflib.get_close_matches(name, known, n=1) or [other for other in known if name[:4] in other][:4]
+        fail(
+            f"There is no {kind} {name!r}. "
+            + (f"Did you mean {' or '.join(close)}?" if close else f"`{listing}` lists them.")
+        )
     return name
 
 

@@ -3,52 +3,48 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from grpo_debug.check.model import INTERRUPTED
 from grpo_debug.cli import terminal
+from grpo_debug.cli.terminal import option
 from grpo_debug.cli.train_display import Display
-
-
-def _option(help: str, *names: str, metavar: str | None = None) -> Any:
-    # Defaults are in the help alone: a flag that is left out must not override the config file or a resumed run.
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
 
 
 def train(
     context: typer.Context,
     task: Annotated[str | None, typer.Argument(metavar="[bandit|sequence]", help="A built-in task.")] = None,
-    model: Annotated[str | None, _option("A Hugging Face causal LM.", metavar="NAME_OR_FOLDER")] = None,
-    data: Annotated[str | None, _option("JSON Lines, JSON, CSV or Parquet, with a `prompt`.", metavar="FILE")] = None,
+    model: Annotated[str | None, option("A Hugging Face causal LM.", metavar="NAME_OR_FOLDER")] = None,
+    data: Annotated[str | None, option("JSON Lines, JSON, CSV or Parquet, with a `prompt`.", metavar="FILE")] = None,
     reward: Annotated[
-        list[str] | None, _option("A function with TRL's signature. May be repeated.", metavar="FILE.py:FUNCTION")
+        list[str] | None, option("A function with TRL's signature. May be repeated.", metavar="FILE.py:FUNCTION")
     ] = None,
-    reward_weights: Annotated[list[float] | None, _option("One for each --reward. [1]", "--reward-weight")] = None,
-    eval_data: Annotated[str | None, _option("Held-out prompts to evaluate on.", metavar="FILE")] = None,
-    out: Annotated[Path | None, _option("A new folder for the logs, checkpoint and model.", metavar="DIR")] = None,
-    resume: Annotated[bool, _option("Continue the run in --out.", "--resume")] = False,
-    config: Annotated[Path | None, _option("A TOML file of settings; flags override it.", metavar="FILE")] = None,
-    preset: Annotated[str | None, _option("grpo, dr_grpo, dapo, gspo, cispo, rloo or ppo. [grpo]")] = None,
-    steps: Annotated[int | None, _option("Rollouts to train on. [100]")] = None,
-    prompts_per_step: Annotated[int | None, _option("Over all processes. [4]")] = None,
-    group_size: Annotated[int | None, _option("Samples for each prompt. [8]")] = None,
-    max_new_tokens: Annotated[int | None, _option("The longest completion. [64]")] = None,
-    max_prompt_tokens: Annotated[int | None, _option("A longer prompt is an error. [1024]")] = None,
-    temperature: Annotated[float | None, _option("For sampling and scoring alike. [1]")] = None,
-    kl_coef: Annotated[float | None, _option("0 turns the reference off. [the preset's; 0.04 for grpo]")] = None,
-    lr: Annotated[float | None, _option("AdamW's learning rate. [1e-5; 1e-4 with LoRA]")] = None,
-    seed: Annotated[int | None, _option("[0]")] = None,
-    epochs: Annotated[int | None, _option("Passes over each rollout. [1]")] = None,
-    minibatches: Annotated[int | None, _option("Optimizer steps in each pass. [1]")] = None,
-    micro_batch_tokens: Annotated[int | None, _option("Lower it to save memory; the gradient stays. [1024]")] = None,
-    lora_rank: Annotated[int | None, _option("Train LoRA adapters of this rank, not all the weights.")] = None,
-    device: Annotated[str | None, _option("auto, cpu, cuda or mps. [auto]")] = None,
-    precision: Annotated[str | None, _option("float32, or bfloat16 by autocast. [float32]")] = None,
-    eval_every: Annotated[int | None, _option("Steps between evaluations. [20]")] = None,
-    checkpoint_every: Annotated[int | None, _option("Steps between checkpoints. [20]")] = None,
-    tensorboard: Annotated[bool | None, _option("Also log to DIR/tensorboard.", "--tensorboard")] = None,
+    reward_weights: Annotated[list[float] | None, option("One for each --reward. [1]", "--reward-weight")] = None,
+    eval_data: Annotated[str | None, option("Held-out prompts to evaluate on.", metavar="FILE")] = None,
+    out: Annotated[Path | None, option("A new folder for the logs, checkpoint and model.", metavar="DIR")] = None,
+    resume: Annotated[bool, option("Continue the run in --out.", "--resume")] = False,
+    config: Annotated[Path | None, option("A TOML file of settings; flags override it.", metavar="FILE")] = None,
+    preset: Annotated[str | None, option("grpo, dr_grpo, dapo, gspo, cispo, rloo or ppo. [grpo]")] = None,
+    steps: Annotated[int | None, option("Rollouts to train on. [100]")] = None,
+    prompts_per_step: Annotated[int | None, option("Over all processes. [4]")] = None,
+    group_size: Annotated[int | None, option("Samples for each prompt. [8]")] = None,
+    max_new_tokens: Annotated[int | None, option("The longest completion. [64]")] = None,
+    max_prompt_tokens: Annotated[int | None, option("A longer prompt is an error. [1024]")] = None,
+    temperature: Annotated[float | None, option("For sampling and scoring alike. [1]")] = None,
+    kl_coef: Annotated[float | None, option("0 turns the reference off. [the preset's; 0.04 for grpo]")] = None,
+    lr: Annotated[float | None, option("AdamW's learning rate. [1e-5; 1e-4 with LoRA]")] = None,
+    seed: Annotated[int | None, option("[0]")] = None,
+    epochs: Annotated[int | None, option("Passes over each rollout. [1]")] = None,
+    minibatches: Annotated[int | None, option("Optimizer steps in each pass. [1]")] = None,
+    micro_batch_tokens: Annotated[int | None, option("Lower it to save memory; the gradient stays. [1024]")] = None,
+    lora_rank: Annotated[int | None, option("Train LoRA adapters of this rank, not all the weights.")] = None,
+    device: Annotated[str | None, option("auto, cpu, cuda or mps. [auto]")] = None,
+    precision: Annotated[str | None, option("float32, or bfloat16 by autocast. [float32]")] = None,
+    eval_every: Annotated[int | None, option("Steps between evaluations. [20]")] = None,
+    checkpoint_every: Annotated[int | None, option("Steps between checkpoints. [20]")] = None,
+    tensorboard: Annotated[bool | None, option("Also log to DIR/tensorboard.", "--tensorboard")] = None,
 ) -> None:
     """Train with GRPO or a variant: on a built-in task, or a Hugging Face model on your own data.
 

@@ -13,14 +13,13 @@ from pathlib import Path
 
 import filelock
 
-from grpo_debug import files
+from grpo_debug import files, notebooks
 from grpo_debug.drill import RECORD, notebook, sheet
 from grpo_debug.drill.errors import DrillError
 from grpo_debug.drill.key import FORMAT, Key
 
 SCRIPT, NOTEBOOK = "train.py", "train.ipynb"
 _LOCK = ".drill.lock"
-_LARGEST_WORK = 64 << 20  # a notebook holds its outputs
 
 
 @dataclass
@@ -102,9 +101,9 @@ class Drill:
     def work(self) -> Work:
         if not self.file.is_file():
             raise DrillError(f"{self.file} is missing. Put it back, or get it anew: `grpo-debug drill reset`.")
-        if self.file.stat().st_size > _LARGEST_WORK:
+        if self.file.stat().st_size > notebooks.LARGEST:
             raise DrillError(
-                f"{self.file} is over {_LARGEST_WORK >> 20} MiB, the most that is read. Clear its outputs."
+                f"{self.file} is over {notebooks.LARGEST >> 20} MiB, the most that is read. Clear its outputs."
             )
         try:
             text = self.file.read_text(encoding="utf-8-sig")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-import re
+
+from grpo_debug import notebooks
 
 _ENTRY = 'if __name__ == "__main__":\n    main()'
 
@@ -26,10 +27,8 @@ def from_script(source: str, sheet: str) -> str:
 def to_script(text: str) -> tuple[str, list[str]]:
     """The code cells from top to bottom without IPython's magics, and the place of each of their lines."""
     lines, places = [], []
-    cells = ("".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code")
-    for number, cell in enumerate(cells, 1):
-        for position, line in enumerate(cell.split("\n"), 1):
-            timed = re.sub(r"^(\s*)%time\s+", r"\1", line)
-            lines.append(re.sub(r"^(\s*)(%+[a-z]|![^=]).*", r"\1pass", timed))
+    for number, cell in enumerate(notebooks.cells(text), 1):
+        for position, line in enumerate(notebooks.as_python(cell).split("\n"), 1):
+            lines.append(line)
             places.append(f"code cell {number}, line {position}")
     return "\n".join(lines) + "\n", places

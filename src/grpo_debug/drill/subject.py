@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
+import re
 
 from grpo_debug.check.model import Report
 from grpo_debug.drill.folder import Drill
@@ -25,7 +26,7 @@ def of(drill: Drill, grade: Grade) -> Subject:
         code=Code(f"your {drill.file.name}", source) if report else None,
         roles=_roles(source, report, grade.passed) if report else {},
         dealt=Code(drill.file.name, key.script),
-        bugs=[MetBug(bug.check, key.lines_of(bug), _is_omission(key, bug)) for bug in known],
+        bugs=[MetBug(bug.check, _lines_to_mend(key, bug), _is_omission(key, bug), bug.lesson) for bug in known],
         clip=key.clip,
         kl_coef=key.kl_coef,
         group_size=key.group_size,
@@ -33,6 +34,17 @@ def of(drill: Drill, grade: Grade) -> Subject:
         ratios=_ratios(report) if report else (),
         minutes_left=max(MINUTES - progress.seconds / 60, 0) if progress.solved and not progress.solution_seen else 0,
     )
+
+
+def _lines_to_mend(key: Key, bug: Bug) -> list[int]:
+    """Where it was planted, where its other fix goes, and the lines just above that compute what those use."""
+    lines, planted = key.script.splitlines(), key.lines_of(bug)
+    others = [
+        n for n, line in enumerate(lines, 1) for old, _ in bug.other_fix if key.script.count(old) == 1 and old in line
+    ]
+    used = set(re.findall(r"\w+", " ".join(lines[number - 1].partition("=")[2] for number in planted)))
+    feeding = [planted[0] - 1] if lines[planted[0] - 2].partition("=")[0].strip() in used else []
+    return list(dict.fromkeys([*planted, *others, *feeding]))
 
 
 def _is_omission(key: Key, bug: Bug) -> bool:

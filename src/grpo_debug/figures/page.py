@@ -18,7 +18,7 @@ body { font: 11pt/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; m
   padding: 0 1rem; overflow-wrap: break-word }
 h1 { font-size: 1.6em } h2 { font-size: 1.25em; margin: 2em 0 .5em; border-bottom: 1px solid #999 }
 h3 { font-size: 1em; margin: 1.3em 0 .3em } h2, h3 { break-after: avoid } p, ul { margin: .4em 0 }
-small { font-weight: normal; color: #555 } a { color: #0b5cad }
+h2 small { white-space: nowrap } small { font-weight: normal; color: #555 } a { color: #0b5cad }
 code, pre { font: .9em/1.35 ui-monospace, monospace } pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
 table { border-collapse: collapse; width: 100% } tr, figure { break-inside: avoid }
 th, td { text-align: left; vertical-align: top; padding: .25em .8em .25em 0; border-bottom: 1px solid #ddd }

@@ -22,9 +22,18 @@ def _tidy(text: str) -> str:
     return unicodedata.normalize("NFKC", text).lower().strip().rstrip(".!").strip()
 
 
+def _without_asides(text: str) -> str:
+    """ "I think b, since…" is b. An aside that names another option would be a second answer, and stays."""
+    text = re.sub(r"^(i think|i guess|maybe|probably|it's|it is)\s+", "", _tidy(text))
+    return re.sub(r"(,? (because|since|as)|[,;] (?!or)| \((?=[a-z]{3,} ))\s*[a-z][a-z']+\b.*", "", text)
+
+
 def number(text: str) -> float:
     """Arithmetic is allowed, so that nobody needs a calculator. No answer is large, so a comma is a decimal one."""
-    text = re.sub(r"^(about|roughly|approx\.?|exactly|[~≈=])\s*", "", _tidy(text)).replace("\N{FRACTION SLASH}", "/")
+    text = re.sub(r"^(about|roughly|approx\.?|exactly|[~≈=])\s*", "", _without_asides(text)).replace(
+        "\N{FRACTION SLASH}", "/"
+    )
+    text = re.sub(r"(?<=\d) ?(x|times)$", "", text)
     text = re.sub(r"^minus\s*", "-", re.sub(r"(?<=\d),(?=\d)|^,(?=\d)", ".", _WORDS.get(text, text)))
     try:
         value = float(evaluate(re.sub(r"\s*(%|percent)", "*0.01", text), {}))
@@ -61,7 +70,10 @@ class Choice:
 
     def judge(self, text: str) -> bool:
         text, options = _tidy(text), [_tidy(option) for option in self.options]
-        letter = re.fullmatch(r"(?:(?:option|answer):? *)?[(\[]? *([a-z]) *(?:[)\].:] *(.*))?", text)
+        letter = re.fullmatch(
+            r"(?:(?:option|answer):? *)?[(\[]? *([a-z]) *(?:[)\].:] *(.*))?",
+            text if ")" in text else _without_asides(text),
+        )
         if (
             letter
             and (chosen := LETTERS.find(letter[1])) in range(len(options))
@@ -85,7 +97,7 @@ class Line:
     prompt = "A line's number"
 
     def judge(self, text: str) -> bool:
-        found = re.fullmatch(r"(?:line|l|#)?[ :.]*([0-9]{1,6})", _tidy(text))
+        found = re.fullmatch(r"(?:line|l|#)?[ :.]*([0-9]{1,6})", _without_asides(text))
         if not found or int(found[1]) not in self.shown:
             raise UnclearError("Give the number of one of the lines that are shown.")
         return int(found[1]) in self.accepted
@@ -101,6 +113,7 @@ class Formula:
 
     answer: str
     probes: Sequence[Mapping[str, Any]]
+    also_right: Sequence[str] = ()
 
     @property
     def prompt(self) -> str:
@@ -110,9 +123,13 @@ class Formula:
         return self.counterexample(text) is None
 
     def counterexample(self, text: str) -> str | None:
+        found = [self._difference(text, answer) for answer in (self.answer, *self.also_right)]
+        return found[0] if all(found) else None
+
+    def _difference(self, text: str, answer: str) -> str | None:
         for probe in self.probes:
             try:
-                theirs, ours = evaluate(text, probe), evaluate(self.answer, probe)
+                theirs, ours = evaluate(text, probe), evaluate(answer, probe)
             except UnclearError as error:
                 raise UnclearError(f"{error} Write it in {', '.join(probe)}.") from None
             # Loose enough for an epsilon that is written as a small number.

@@ -27,8 +27,7 @@ _SIGNS = {
     "\N{EN DASH}": "-",
     "{": "(",
     "}": ")",
-    "[": "(",
-    "]": ")",
+    "‖": "|",
 }
 _SYNONYMS = {
     **{"rho": "ratio", "epsilon": "eps", "adv": "a", "advantage": "a", "advantages": "a", "lambda": "lam"},
@@ -42,16 +41,31 @@ _SYNONYMS = {
         "logp_ref": "ref_logp",
     },
     **{"clamp": "clip", "ln": "log", "minimum": "min", "maximum": "max", "avg": "mean", "average": "mean"},
-    **{"stdev": "std", "sd": "std", "power": "pow", "logits": "z"},
+    **{
+        "stdev": "std",
+        "sd": "std",
+        "power": "pow",
+        "logits": "z",
+        "new_logp": "logp",
+        "logprobs": "logp",
+        "logp_new": "logp",
+    },
 }
 _LIBRARIES = re.compile(r"\b(torch|np|numpy|math|f)\.(?=[a-z])")
 _SHAPE_ARGUMENTS = {"dim", "axis", "keepdim", "keepdims", "correction", "unbiased", "ddof"}
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.divide, ast.Pow: np.power},
     **{ast.USub: np.negative, ast.UAdd: np.positive},
-    **{ast.Gt: np.greater, ast.GtE: np.greater_equal, ast.Lt: np.less, ast.LtE: np.less_equal},
+    **{
+        ast.Gt: np.greater,
+        ast.GtE: np.greater_equal,
+        ast.Lt: np.less,
+        ast.LtE: np.less_equal,
+        ast.Eq: np.equal,
+        ast.NotEq: np.not_equal,
+    },
 }
-# An axis may follow the array, and changes nothing: a probe has one. Either kind of std counts as the std.
+# An axis may follow the array, and changes nothing: a probe has one. The std is torch's, over n - 1.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": lambda x: np.exp(x),
     "expm1": lambda x: np.expm1(x),
@@ -69,9 +83,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "len": lambda x: np.float64(np.size(x)),
     "sum": lambda x, axis=None: np.sum(x),
     "mean": lambda x, axis=None: np.mean(x),
-    "std": lambda x, axis=None: np.std(x),
-    "var": lambda x, axis=None: np.var(x),
-    "norm": lambda x: np.sqrt(np.sum(x * x)),
+    "std": lambda x, axis=None: np.std(x, ddof=1),
+    "var": lambda x, axis=None: np.var(x, ddof=1),
+    "norm": lambda x, p=2: np.sum(np.abs(x) ** p) ** (1 / p),
+    "bool": lambda x: x != 0,
     "logsumexp": lambda x, axis=None: np.log(np.sum(np.exp(x))),
     "softmax": lambda x, axis=None: np.exp(x) / np.sum(np.exp(x)),
     "log_softmax": lambda x, axis=None: x - np.log(np.sum(np.exp(x))),
@@ -83,24 +98,37 @@ class UnclearError(Exception):
 
 
 def _as_python(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text.replace("²", "^2")).lower().strip().strip("`")
-    text = re.sub(r"^[^=()<>]*=(?!=)", "", text)  # "A = ..."
     text = _LIBRARIES.sub("", "".join(_SIGNS.get(sign, sign) for sign in text))
+    text = re.sub(r"\|+([^|]+)\|+", r" norm(\1)", text)
     text = re.sub(r"\b[a-z_]\w*", lambda word: _SYNONYMS.get(word[0], word[0]), text)
     text = re.sub(r"sqrt +([\w.]+)", r"sqrt(\1)", text)
     # Products that are written with no sign: "rho A", "(...) A", "2 d".
     return re.sub(r"(?<=[\w)]) +(?=[a-z])|(?<=\)) *(?=[a-z(])", "*", text.strip())
 
 
+def _parts(text: str) -> list[tuple[str, str]]:
+    """Each definition's name and formula, and last the formula itself: "exp(d) - d - 1, d = ..." or "d = ...; ..."."""
+    text = unicodedata.normalize("NFKC", text.replace("²", "^2")).lower().strip().strip("`")
+    pieces = re.split(r";|,? (?:where|with) (?=\w+ *=[^=])|, *(?=\w+ *=[^=])(?!(?:[^()]|\([^()]*\))*\))", text)
+    parts = [(m[1] or "", m[2]) for piece in pieces if (m := re.fullmatch(r"(?:([^=()<>!]*)=(?!=))?(.*)", piece, re.S))]
+    return [(name.strip(), formula) for name, formula in (parts if ";" in text else parts[::-1])]
+
+
 def evaluate(text: str, names: Mapping[str, Any]) -> Any:
     if len(text) > LONGEST:
         raise UnclearError(f"That is over {LONGEST} characters, the most that is read.")
+    known = {"e": np.e, **{name.lower(): value for name, value in names.items()}}
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            known = {"e": np.e, **{name.lower(): value for name, value in names.items()}}
-            return _value(ast.parse(_as_python(text), mode="eval").body, known)
-    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
-        raise UnclearError("That could not be read as a formula. Check its brackets and its arguments.") from None
+            for name, formula in _parts(text):
+                value = known[_SYNONYMS.get(name, name)] = _value(
+                    ast.parse(_as_python(formula), mode="eval").body, known
+                )
+            return value
+    except (SyntaxError, ValueError, TypeError, IndexError, OverflowError, RecursionError, MemoryError):
+        raise UnclearError(
+            "That could not be read. Use + - * / ^, brackets, and functions such as exp or mean."
+        ) from None
 
 
 def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
@@ -117,6 +145,12 @@ def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
             return _OPERATORS[type(op)](_value(left, names), _value(right, names))
         case ast.Compare(left=left, ops=[comparison], comparators=[right]) if type(comparison) in _OPERATORS:
             return _OPERATORS[type(comparison)](_value(left, names), _value(right, names))
+        case ast.List(elts=[inner]):
+            return _value(inner, names)
+        case ast.Subscript(value=ast.Name(id=name), slice=inner) if name in _FUNCTIONS:
+            return _call(name, [inner], [], names)
+        case ast.Subscript(value=table, slice=mask) if np.ndim(chosen := _value(mask, names)) == 1:
+            return _value(table, names)[chosen != 0]
         case ast.Call(func=ast.Name(id=name), args=[factor], keywords=[]) if name in names:  # "beta(...)"
             return names[name] * _value(factor, names)
         case ast.Call(func=ast.Name(id=name)):

@@ -17,6 +17,7 @@ class MetBug:
     check: str
     lines: Sequence[int]  # in the script as dealt
     is_omission: bool  # so `lines` are only near it
+    lesson: str = ""
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from grpo_debug.check.analysis.memory import remembered
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.run import Update
 from grpo_debug.check.capture.draws import DETERMINISTIC, RANKED
@@ -88,7 +88,7 @@ def _drawn_rows(update: Update, draw: int) -> tuple[Row, Row] | None:
     return Row(final.ids, as_array(call.logits[index]), call.rows.vocabulary), final
 
 
-@functools.cache
+@remembered
 def of(update: Update) -> Agreement | None:
     """None if no token was scored with the weights that drew it."""
     tokens = update.fresh[update.matches.sure[update.fresh] | update.sequences.autoregressive]

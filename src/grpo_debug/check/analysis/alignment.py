@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grpo_debug.check.analysis import advantages, groups, structure
+from grpo_debug.check.analysis import advantages, groups, structure, unseen
 from grpo_debug.check.analysis.advantages import Advantage
 from grpo_debug.check.analysis.groups import Sample
 from grpo_debug.check.analysis.replay import as_array, at_start
@@ -30,6 +30,8 @@ def has_prompts(rollout: Rollout) -> bool:
     """Whether the samples answer prompts at all, rather than being steps in an environment."""
     sizes = [len(members) for members in groups.of(rollout).by_prompt.values()]
     repeated = min(sizes, default=0) > 1 and all(size % min(sizes) == 0 for size in sizes)
+    if rollout.updates[0].is_unseen:
+        return repeated
     reads_tokens = (context := rollout.sequences.context(0)) is None or context.dtype.kind != "f"
     calls = {call for update in rollout.updates for call in update.calls}
     return repeated or len(calls) == 1 or (rollout.sequences.autoregressive and reads_tokens)
@@ -38,6 +40,8 @@ def has_prompts(rollout: Rollout) -> bool:
 def per_token(rollout: Rollout) -> bool:
     """The tokens of one sequence get advantages of their own."""
     samples, sequences = groups.of(rollout).samples, rollout.sequences
+    if rollout.updates[0].is_unseen:
+        return unseen.layout(rollout.updates[0])[0] > 1.1 and not has_prompts(rollout)
     if sequences.autoregressive:
         return len({sequences.first_of(sample.draws[0]) for sample in samples}) < 0.9 * len(samples)
     return all(len(sample.draws) == 1 for sample in samples) and not has_prompts(rollout)
@@ -61,6 +65,9 @@ def outer_product(update: Update) -> Value | None:
 
 def across_sequences(rollout: Rollout) -> int:
     """Over how many sequences one advantage is typically spread; 0 if it stays in one."""
+    if rollout.updates[0].is_unseen:  # the advantages run along the tokens, and not along the rows
+        per_row, rows = unseen.layout(rollout.updates[0])
+        return round(rows) if min(per_row, rows) > 1.5 else 0
     sequences = rollout.sequences
     samples = [sample for sample in groups.of(rollout).samples if sample.sure]
     if not sequences.autoregressive or not samples:
@@ -105,7 +112,12 @@ def lone_shuffle(update: Update) -> Value | None:
 def out_of_order(rollout: Rollout) -> Misplaced | None:
     """Rewards are computed out of our sight, so try the plain reading: the n-th reward is the n-th sample's."""
     samples = groups.of(rollout).samples
-    if len(samples) < 4 or any(sample.prompt is None for sample in samples) or per_token(rollout):
+    if (
+        rollout.updates[0].is_unseen
+        or len(samples) < 4
+        or any(sample.prompt is None for sample in samples)
+        or per_token(rollout)
+    ):
         return None
     if changed := _changes_between_updates(rollout):
         return Misplaced(changed, len(samples), "the same sample gets different ones in different updates")

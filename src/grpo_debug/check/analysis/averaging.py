@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
 
+from grpo_debug.check.analysis.memory import remembered
 from grpo_debug.check.analysis.run import Update
 from grpo_debug.check.capture.tape import Array, ancestors
 
-_EVEN = 1.02
+_EVEN, _LEAST_SCALER_POWER = 1.02, 7
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def _spread(weights: Array) -> float:
     return float(weights.max() / weights.min())
 
 
-@functools.cache
+@remembered
 def of(update: Update) -> Averaging:
     slots, unit = update.probe.slots, np.abs(update.probe.unit)
     tokens = np.flatnonzero(slots >= 0)
@@ -39,7 +39,9 @@ def of(update: Update) -> Averaging:
             return Averaging("over tokens" if update.sequences.autoregressive else "over samples")
         if _spread(by_sequence) < _EVEN:
             return Averaging("over tokens, in sequences of equal length")
-        return Averaging("over tokens" if abs(by_token.sum() - 1) < 0.01 else "over tokens, by a fixed divisor")
+        power = np.log2(by_token.sum())  # a loss scaler multiplies by a large power of 2
+        is_mean = abs(power) < 0.015 or (power > _LEAST_SCALER_POWER and abs(power - round(power)) < 1e-4)
+        return Averaging("over tokens" if is_mean else "over tokens, by a fixed divisor")
     if _spread(by_sequence) < _EVEN:
         return Averaging("within each sequence, then over sequences")
     parts = _micro_batches(update, tokens)

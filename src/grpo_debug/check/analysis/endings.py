@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from grpo_debug.check.analysis.memory import remembered
 from grpo_debug.check.analysis.run import Rollout, Run, Update
 from grpo_debug.check.capture.tape import Array
 
@@ -49,7 +49,7 @@ def _rows(update: Update) -> list[Array]:
     return np.split(tokens[order], np.flatnonzero(np.diff(sample[order])) + 1)
 
 
-@functools.cache
+@remembered
 def strays(update: Update) -> Strays:
     found = Strays(update, total=int(update.trained.sum()))
     draws, sequences = update.matches.draw, update.sequences
@@ -126,7 +126,7 @@ def _trained_draws(rollout: Rollout) -> Array:
     return trained
 
 
-@functools.cache
+@remembered
 def stops(run: Run) -> Stops | None:
     """None if no sequence was seen to stop on a token."""
     inner: Counter[int] = Counter()  # trained, and followed by a trained token

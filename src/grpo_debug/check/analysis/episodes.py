@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+
 import numpy as np
 
 from grpo_debug.check.analysis import groups
@@ -30,6 +32,18 @@ def of(period: Period, rollout: Rollout | None) -> list[Episode]:
         if first in found:
             found[first].tokens.append(token)
     return list(found.values())
+
+
+def fingerprints(rollout: Rollout) -> list[tuple[str, float]]:
+    """For each trained call of the sampler, a digest of its tokens, and their log-probability."""
+    calls = dict.fromkeys(call for update in rollout.updates for call in update.calls)
+    return [
+        (
+            hashlib.sha256(call.tokens.cpu().numpy().tobytes()).hexdigest()[:16],
+            float(np.nan_to_num(call.logp.sum().item())),
+        )
+        for call in calls
+    ]
 
 
 def _prompts(sequences: Sequences, call: int) -> dict[int, list[int]]:

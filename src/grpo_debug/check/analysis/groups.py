@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from grpo_debug.check.analysis import advantages
+from grpo_debug.check.analysis import advantages, unseen
 from grpo_debug.check.analysis.advantages import Advantage
+from grpo_debug.check.analysis.memory import remembered
 from grpo_debug.check.analysis.replay import Replay, UnknownError, as_array, like
 from grpo_debug.check.analysis.run import Rollout
 from grpo_debug.check.capture.tape import Array, Value
@@ -61,16 +61,18 @@ def tied(members: list[Sample]) -> bool:
     return bool(abs(as_array(centring.result.data).ravel()[first.element]) <= 0.02 * abs(first.reward) + 1e-9)
 
 
-@functools.cache
+@remembered
 def of(rollout: Rollout) -> Groups:
     found: dict[tuple[Value, int], Sample] = {}
     constant: list[int] = []
+    scored_after: dict[Sample, Array] = {}  # prompts, where no draw shows them
     sequences = rollout.sequences
     for update in rollout.updates:
         probe, matches = update.probe, update.matches
         owners = [owner for advantage in update.structure.advantages for owner in _owners(advantage)]
         members: dict[tuple[Advantage, int], list[int]] = defaultdict(list)
-        for token in update.drawn[probe.slots[update.drawn] >= 0].tolist():
+        known_tokens = np.flatnonzero(update.trained) if update.is_unseen else update.drawn
+        for token in known_tokens[probe.slots[known_tokens] >= 0].tolist():
             members[owners[probe.slots[token]]].append(token)
         for (advantage, element), tokens in members.items():
             if (advantage.value, element) in found:
@@ -84,10 +86,12 @@ def of(rollout: Rollout) -> Groups:
                 float(value),
                 _reward(advantage, element),
                 draws,
-                tuple(sequences.token[draws].tolist()),
+                tuple((update.token[tokens] if update.is_unseen else sequences.token[draws]).tolist()),
                 bool(matches.sure[tokens[0]]),
                 bool(matches.exact[tokens].all()),
             )
+            if update.is_unseen and (prompt := unseen.prompt_of(update, tokens)) is not None:
+                scored_after[found[advantage.value, element]] = prompt
         if update.structure.guessed or probe.unit.any() or not update.has_signal:
             constant += matches.draw[(matches.draw >= 0) & (probe.slots == -1)].tolist()
 
@@ -97,6 +101,8 @@ def of(rollout: Rollout) -> Groups:
     known = [sample for sample in samples if sample.sure and sequences.knows_prompt(sample.draws[0])]
     others = sorted({sequences.first_of(draw) for draw in constant}) if sequences.autoregressive else []
     labels = sequences.prompts([sequences.first_of(sample.draws[0]) for sample in known] + others)
+    if scored_after:
+        known, labels = list(scored_after), unseen.labels(list(scored_after.values()))
     groups = Groups(samples, len(set(labels[len(known) :]) - set(labels[: len(known)])))
     for sample, label in zip(known, labels, strict=False):
         sample.prompt = label

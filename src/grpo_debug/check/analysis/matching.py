@@ -47,6 +47,8 @@ class Matches:
 def match(scored: Scored, sequences: Sequences, tolerance: float) -> Matches:
     count = len(scored.token)
     matches = Matches(np.full(count, -1), np.zeros(count, dtype=bool), np.zeros(count, dtype=bool))
+    if not len(sequences):
+        return matches
     spans = np.split(np.arange(count), np.cumsum([score.size for score in scored.scores])[:-1])
     aligner = _Aligner(sequences, matches, scored, tolerance)
     traced = lineage.trace(scored.scores, sequences)

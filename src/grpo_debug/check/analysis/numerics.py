@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from grpo_debug.check.analysis.failures import non_finite, trace
+from grpo_debug.check.analysis.memory import remembered
 from grpo_debug.check.analysis.replay import Replay, UnknownError
 from grpo_debug.check.analysis.run import Run, Update
 from grpo_debug.check.capture.tape import Backward, Value
@@ -26,7 +26,7 @@ class Blowup:
     kind: str
 
 
-@functools.cache
+@remembered
 def blowups(run: Run) -> list[Blowup]:
     """The first of each origin. Later ones may only be the ruins of the first, so they end the search."""
     found: dict[object, Blowup] = {}

@@ -14,10 +14,15 @@ from grpo_debug.check.analysis.replay import Replay, as_array, like
 from grpo_debug.check.analysis.structure import Comparison
 from grpo_debug.check.capture.tape import Value
 
-_NEAR, _FAR = 1e-3, 0.5
+NEAR, FAR = 1e-3, 0.5
 _LEAST_COEFFICIENT = 1e-5  # above what an epsilon that was added to the advantages would look like
-# The gradient's size at a log-ratio of _FAR, relative to its slope at 0.
-_ESTIMATORS = {"k3": 1 - np.exp(-_FAR), "k2 or ratio-weighted k3": _FAR, "k3, reversed": np.expm1(_FAR)}
+# The gradient's size at a log-ratio of FAR, relative to its slope at 0.
+_ESTIMATORS = {"k3": 1 - np.exp(-FAR), "k2 or ratio-weighted k3": FAR, "k3, reversed": np.expm1(FAR)}
+
+
+def estimator_of(far_pull: float, slope: float) -> str | None:
+    """From the pull at a log-ratio of FAR, and its slope at 0."""
+    return next((name for name, size in _ESTIMATORS.items() if abs(far_pull - size * slope) < 0.01 * abs(slope)), None)
 
 
 def find(probe: Probe) -> list[Penalty]:
@@ -44,7 +49,7 @@ def _sampled(probe: Probe, comparisons: list[Comparison]) -> Penalty | None:
     def displaced(log_ratio: float) -> Reading:
         return probe.read({**rest, **probe.trailing(comparisons, log_ratio)})
 
-    ahead, behind = displaced(_FAR), displaced(-_FAR)
+    ahead, behind = displaced(FAR), displaced(-FAR)
     trained = probe.unit != 0
     scale = np.abs(probe.unit[trained])
     reached = np.abs(np.nan_to_num(behind.weights - ahead.weights)) > _LEAST_COEFFICIENT * scale.max(initial=1e-3)
@@ -73,11 +78,10 @@ def _sampled(probe: Probe, comparisons: list[Comparison]) -> Penalty | None:
     constant = np.abs(probe.idle.weights[trained]) / scale
     if reached.any():
         penalty.effect = "pulls" if pull(ahead) > pull(behind) else "pushes"
-        slope = (pull(displaced(_NEAR)) - pull(displaced(-_NEAR))) / (2 * _NEAR)
-        for name, size in _ESTIMATORS.items():
-            if abs(pull(ahead) - size * slope) < 0.01 * abs(slope):
-                penalty.estimator, penalty.coefficient = name, abs(slope)
-    elif constant.max() > _NEAR**2 and penalty.place.requires_grad:
+        slope = (pull(displaced(NEAR)) - pull(displaced(-NEAR))) / (2 * NEAR)
+        if name := estimator_of(pull(ahead), slope):
+            penalty.estimator, penalty.coefficient = name, abs(slope)
+    elif constant.max() > NEAR**2 and penalty.place.requires_grad:
         penalty.estimator, penalty.effect, penalty.coefficient = "k1", "zero-mean", float(np.median(constant))
     return penalty
 
@@ -101,7 +105,7 @@ def _outside_gradient(probe: Probe) -> Penalty | None:
 
 def _effect_of_raising(probe: Probe, reference: Value) -> Effect | None:
     """A sample that the reference likes better should be rewarded more."""
-    raised = {reference: like(reference, as_array(reference.data) + _FAR)}
+    raised = {reference: like(reference, as_array(reference.data) + FAR)}
     rewards = [advantage.rewards for advantage in probe.structure.advantages]
     trial = Replay(rewards).run(raised)
     change = sum(float(np.nansum(as_array(trial[value]) - as_array(value.data))) for value in rewards if value in trial)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -13,8 +14,9 @@ from grpo_debug.check.capture.tape import Array, Value
 SIGNS = (1, -1)
 _STEP = 1e-5
 _GRID = (0.05, 0.35, 0.8, 1.4)  # log-ratios; a cut beyond the last is an overflow guard, not a trust region
+_CAP_PROBES = (2.2, 2.4)  # CISPO caps the weight at about 5
 _LARGE_ADVANTAGE = 2.5  # shows a clamp on the product of ratio and advantage
-_HALVINGS = 9
+_HALVINGS = 11
 _DEAD = 1e-7
 
 
@@ -28,10 +30,45 @@ class Response:
     mixed: bool  # the slope's sign follows the advantage's, as in some soft trust regions
     cuts: dict[tuple[int, int], float] = field(default_factory=dict)  # the ratio at which the gradient stops
     bends: bool = False  # no cut, but far from 1 the weight is less than the ratio
+    cap: float | None = None  # and there it stays the same
+    patterns: list[Array] = field(default_factory=list)  # the advantages that it was measured with
     branched: bool = False  # the script branches on these values, so the curve may not be its own
 
+    def clip_in_words(self) -> str:
+        cuts = {key: f"{round(ratio, 4 if abs(ratio - 1) < 0.02 else 2):g}" for key, ratio in self.cuts.items()}
+        if not all(self.alive_at_one.values()):
+            return "does not contain the ratio's starting value"
+        if not cuts:
+            return f"the weight is capped at {self.cap:.3g}" if self.cap else "soft" if self.bends else "none"
+        low, high = cuts.get((-1, -1)) or cuts.get((1, -1), "0"), cuts.get((1, 1)) or cuts.get((-1, 1), "inf")
+        return f"{low} to {high}" + (f", dual clip at {cuts[-1, 1]}" if cuts.get((-1, 1), high) != high else "")
 
-def measure(probe: Probe, guards: list[Value]) -> Response:
+
+class Probed(Protocol):
+    """A loss that can be asked for its gradient: a recorded one, or a function. `Probe` explains the parts."""
+
+    token_count: int
+    slot_values: Array
+
+    @property
+    def slots(self) -> Array: ...
+
+    @property
+    def unit(self) -> Array: ...
+
+    @property
+    def footing(self) -> float: ...
+
+    def surrogate(self, slots: Array, log_ratio: Array) -> Array: ...
+
+
+def of_recorded(probe: Probe, guards: list[Value]) -> Response:
+    response = measure(probe)
+    response.branched = _branches(probe, guards, response.patterns)
+    return response
+
+
+def measure(probe: Probed) -> Response:
     slot_signs = np.sign(np.nan_to_num(probe.slot_values))
     usable = probe.slots != -1
     used = np.unique(probe.slots[probe.slots >= 0])
@@ -62,7 +99,7 @@ def measure(probe: Probe, guards: list[Value]) -> Response:
         curve.rescale(slopes)
         for direction in SIGNS:
             _find_cuts(curve, direction, response)
-    response.branched = _branches(probe, guards, curve.patterns)
+    response.patterns = curve.patterns
     return response
 
 
@@ -71,7 +108,7 @@ def _alive(weights: Array) -> bool:
 
 
 class _Curve:
-    def __init__(self, probe: Probe, patterns: list[Array], usable: Array) -> None:
+    def __init__(self, probe: Probed, patterns: list[Array], usable: Array) -> None:
         self._probe, self.patterns, self._usable = probe, patterns, usable
         self._steepness = np.ones(probe.token_count)
 
@@ -104,7 +141,9 @@ def _find_cuts(curve: _Curve, direction: int, response: Response) -> None:
         for sign in set(SIGNS) - dead_from.keys():
             (alive_up_to if _alive(weights[sign]) else dead_from)[sign] = distance
     if direction == 1 and 1 not in dead_from:
-        response.bends = bool(np.median(weights[1]) < 0.9 * np.exp(_GRID[-1]))
+        far, further = (float(np.median(curve.weights(dict.fromkeys(SIGNS, at))[1])) for at in _CAP_PROBES)
+        response.cap = far if far > 1 and abs(further / far - 1) < 1e-3 else None
+        response.bends = bool(response.cap or np.median(weights[1]) < 0.9 * np.exp(_GRID[-1]))
     for _ in range(_HALVINGS if dead_from else 0):
         middle = {sign: (alive_up_to[sign] + dead_from.get(sign, 0.0)) / 2 for sign in SIGNS}
         weights = curve.weights({sign: direction * middle[sign] for sign in SIGNS})

@@ -35,6 +35,11 @@ class Update:
     history: list[Step]  # every step of the run so far
     sequences: Sequences
 
+    @property
+    def is_unseen(self) -> bool:
+        """Its samples were drawn out of our sight."""
+        return not self.sequences.calls
+
     @cached_property
     def probe(self) -> Probe:
         return Probe(self.structure, self.backwards)
@@ -109,6 +114,8 @@ class Update:
     @cached_property
     def fresh(self) -> Array:
         """Those of `drawn` that were scored with the very weights that drew them."""
+        if not len(self.drawn):
+            return self.drawn
         calls = self.sequences.call[self.matches.draw[self.drawn]]
         pairs, inverse = np.unique(np.stack([self.owner[self.drawn], calls]), axis=1, return_inverse=True)
         same = [self._unchanged(self.structure.scores[owner], self.sequences.calls[call]) for owner, call in pairs.T]
@@ -125,6 +132,8 @@ class Update:
 
     @cached_property
     def steps_since_draw(self) -> list[Step]:
+        if self.is_unseen:  # the samples are at least as old as their advantages
+            return self.moves(self.structure.advantages[0].value.time, self.backwards[0].time)
         return self.moves(self.calls[0].time, self.backwards[0].time) if self.calls else []
 
     @cached_property
@@ -147,7 +156,7 @@ class Update:
 
     @cached_property
     def response(self) -> Response:
-        return response.measure(self.probe, list(self.period.guards))
+        return response.of_recorded(self.probe, list(self.period.guards))
 
     @cached_property
     def penalties(self) -> list[Penalty]:
@@ -201,6 +210,10 @@ class Run:
         return [update for rollout in self.rollouts for update in rollout.updates]
 
     @property
+    def is_unseen(self) -> bool:
+        return bool(self.rollouts) and all(update.is_unseen for update in self.leading)
+
+    @property
     def leading(self) -> list[Update]:
         """The first update of each rollout."""
         return [rollout.updates[0] for rollout in self.rollouts]
@@ -216,18 +229,20 @@ class Run:
         return next((u for u in self.updates if all(merit(u))), None) or max(self.updates, key=merit)
 
     def add(self, period: Period) -> None:
-        earlier = [call for past in self.periods for call in past.draws]
-        self.periods = [*self.periods[-_PERIODS_RECALLED:], period]
-        self.steps += period.steps
         batches = _batches(period)
         sampling = {
             address for call in period.draws[:1] + period.draws[-1:] for address in structure.addresses(call.weights)
         }
+        earlier = [call for past in self.periods for call in past.draws]
+        if period.draws:
+            self._note(period)
         losses = []
         for backwards, steps in batches[:MOST_UPDATES]:
             stepped = {address for step in steps for address in step.with_gradient}
             if found := structure.read([backward.loss for backward in backwards], stepped, sampling):
                 losses.append((backwards, found, steps))
+        if not period.draws:
+            return self._add_unseen(period, [loss for loss in losses if _needs_no_draws(loss[1])])
         if not losses:
             return
 
@@ -243,8 +258,38 @@ class Run:
             updates = recalled if _share_drawn(recalled) > max(_share_drawn(updates) + 0.05, 0.9) else updates
         # Weighted supervised training looks the same, except that its tokens were never drawn.
         updates = [update for update in updates if not update.structure.guessed or _share_drawn([update]) > 0.3]
+        if updates and self.is_unseen:
+            if _share_drawn(updates) < 0.3:  # these draws were an evaluation
+                return
+            self.rollouts, self.steps[:] = [], period.steps  # that was a weighted warm-up, and the run begins here
         if updates:
             self.rollouts.append(Rollout(period, updates, len(updates) + max(len(batches) - MOST_UPDATES, 0)))
+
+    def _note(self, period: Period) -> None:
+        self.periods = [*self.periods[-_PERIODS_RECALLED:], period]
+        self.steps += period.steps
+
+    def _add_unseen(self, period: Period, losses: list[tuple[list[Backward], Structure, list[Step]]]) -> None:
+        """With no draws to go by, a rollout lasts for as long as the same advantages are used."""
+        if not losses:
+            return
+        self._note(period)
+        updates = [Update(period, *loss, self.steps, Sequences([])) for loss in losses]
+        last = self.rollouts[-1] if self.rollouts else None
+        if last and last.update_count < MOST_UPDATES and _advantages(last.updates) & _advantages(updates):
+            self.rollouts[-1] = Rollout(last.period, last.updates + updates, last.update_count + len(updates))
+        else:
+            self.rollouts.append(Rollout(period, updates, len(updates)))
+
+
+def _advantages(updates: list[Update]) -> set[Value]:
+    return {advantage.value for update in updates for advantage in update.structure.advantages}
+
+
+def _needs_no_draws(found: Structure) -> bool:
+    """Whether a loss is a policy gradient by its own form. A supervised loss has no weights below 0."""
+    weights = (as_array(advantage.value.data) for advantage in found.advantages)
+    return bool(found.products) and (not found.guessed or bool(found.ratios) or any((w < 0).any() for w in weights))
 
 
 def _share_drawn(updates: list[Update]) -> float:

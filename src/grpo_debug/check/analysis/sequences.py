@@ -6,6 +6,7 @@ from collections import Counter
 from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.capture.draws import RANKED
@@ -21,10 +22,10 @@ class Sequences:
         self.calls = calls
         sizes = [len(call.tokens) for call in calls]
         self.offsets = np.concatenate([[0], np.cumsum(sizes)])
-        self.call = np.repeat(np.arange(len(calls)), sizes)
-        self.token = np.concatenate([call.tokens.cpu().numpy() for call in calls])
-        self.logp = np.concatenate([as_array(call.logp) for call in calls])
-        self.row = np.concatenate([call.row.cpu().numpy() for call in calls])
+        self.call = np.repeat(np.arange(len(calls)), np.array(sizes, dtype=int))
+        self.token = _joined([call.tokens for call in calls]).astype(np.int64)
+        self.logp = _joined([call.logp for call in calls])
+        self.row = _joined([call.row for call in calls]).astype(np.int64)
         self._inputs = [_input_rows(call) for call in calls]
         self._prompt_ids: dict[bool, dict[int, bytes]] = {}
         links: list[Array | None] = []
@@ -149,6 +150,10 @@ class Sequences:
         order = np.argsort(self.token, kind="stable")
         tokens, starts = np.unique(self.token[order], return_index=True)
         return dict(zip(tokens.tolist(), np.split(order, starts[1:]), strict=True))
+
+
+def _joined(parts: list[Tensor]) -> Array:
+    return np.concatenate([as_array(part) for part in parts] or [np.zeros(0)])
 
 
 def favourites(rows: Rows) -> Array:

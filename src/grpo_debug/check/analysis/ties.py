@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from grpo_debug.check.analysis.advantages import Advantage, first_rewards
+from grpo_debug.check.analysis.memory import remembered
 from grpo_debug.check.analysis.replay import DivergedError, FailedError, Replay, UnknownError, as_array, flipped, like
 from grpo_debug.check.analysis.run import Update
 from grpo_debug.check.capture import kinds
@@ -28,7 +28,7 @@ class Tie:
     centred: bool | None = None  # whether equal rewards cancel
 
 
-@functools.cache
+@remembered
 def probe(update: Update) -> Tie:
     found = update.structure.advantages
     outcomes = [_probe_stage(update, found)]

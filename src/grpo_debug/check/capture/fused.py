@@ -41,7 +41,7 @@ def watch(recorder: Recorder, apply: Callable[..., Any]) -> Any:
 
 def _expect(recorder: Recorder, tensors: list[Tensor]) -> tuple[Pick, Value] | None:
     for table in tensors:
-        if table.ndim < 2 or table.shape[-1] not in recorder.vocabularies:
+        if table.ndim < 2 or (recorder.has_drawn and table.shape[-1] not in recorder.vocabularies):
             continue
         origin = recorder.tracker.of_tensor(table)
         tokens = next((ids for ids in tensors if ids.dtype == torch.long and ids.shape == table.shape[:-1]), None)

@@ -45,6 +45,7 @@ AVERAGES = _names(
     index_reduce index_put bincount at reduceat matmul mv mm dot einsum"""
 )
 SPREADS = _names("std var std_mean var_mean nanstd nanvar stdev pstdev variance pvariance ptp norm")
+COLLECTIVE = "collective"  # it must never be replayed: the other processes would not join in
 STANDARDISERS = _names("layer_norm zscore")
 
 _ALIASES = {
@@ -68,6 +69,8 @@ _AUGMENTED = _names("iadd isub imul itruediv idiv ifloordiv ipow imod iand ior i
 def describe(func: Callable[..., Any]) -> tuple[str, bool]:
     """A spelling-free name for `func`, and whether it writes into its first argument."""
     raw: str = getattr(func, "__name__", "")
+    if str(getattr(func, "__module__", "")).startswith(("torch.distributed.", "torch._ops.c10d")):
+        return COLLECTIVE, False
     if raw in ("__get__", "__set__"):
         attribute = getattr(getattr(func, "__self__", None), "__name__", "").strip("_")
         return (attribute, False) if raw == "__get__" else (f"set_{attribute}", False)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_debug.check.capture import distributions
+from grpo_debug.check.capture import distributions, kinds
 from grpo_debug.check.capture.tape import Op, Pick, Value
 
 CLASS_LOSSES = ("cross_entropy", "nll_loss")
@@ -32,6 +32,14 @@ def takes_last_axis(table: Tensor, key: Any) -> bool:
         return False
     used = sum(part.ndim if isinstance(part, Tensor) and part.dtype == torch.bool else 1 for part in parts)
     return used == table.ndim or any(part is Ellipsis for part in parts)
+
+
+def likely_vocabulary(op: Op) -> Collection[int]:
+    """With no draw to give the vocabulary's size: the last axis of what `op` plainly picks tokens from."""
+    table = op.inputs[0] if op.inputs else None
+    if table is None or op.inputs[-1].floating or op.name == "sum":
+        return ()
+    return table.shape[-1:] if op.name != "getitem" or table.name in kinds.SOFTMAXES else ()
 
 
 def recognise(

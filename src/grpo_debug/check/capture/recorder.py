@@ -25,6 +25,22 @@ from grpo_debug.check.capture.weights import WeightBook
 MOST_BACKWARDS = 512  # in one period: a script that never steps must still come to an end
 
 
+_active: list[Recorder] = []
+
+
+def is_recording() -> bool:
+    return bool(_active)
+
+
+def _pause_all() -> None:
+    for recorder in _active:
+        recorder.paused += 1
+
+
+if hasattr(os, "register_at_fork"):  # a data loader's workers must not report
+    os.register_at_fork(after_in_child=_pause_all)
+
+
 class _Pause:
     """Turns recording off for a block."""
 
@@ -51,7 +67,10 @@ class _Quiet(_Pause):
 
 
 class Recorder:
-    """`on_period` gets each finished period, at the first draw of the next."""
+    """`on_period` gets each finished period, at the first draw of the next.
+
+    Until there is a draw, each optimizer step ends a period: that is a warm-up, or the sampler is out of sight.
+    """
 
     def __init__(self, on_period: Callable[[Period], None]) -> None:
         self.paused = 0
@@ -66,7 +85,8 @@ class Recorder:
         self.steps_to_skip = 0  # after the next optimizer step, record nothing for this many more
         self._skipping = 0
         self._on_period = on_period
-        self._draws_at_random = False
+        self.has_drawn = self._draws_at_random = False
+        self.compiled = False
         self._thread = threading.get_ident()
         self._pause, self._quiet = _Pause(self), _Quiet(self)
         self._undo = ExitStack()
@@ -85,11 +105,14 @@ class Recorder:
         if not self._draws_at_random and draw.method not in draws.DETERMINISTIC:
             self._draws_at_random = True
             period.draws = [earlier for earlier in period.draws if earlier.method != draws.RANKED]
-        if period.backwards and (
+        if not period.draws:
+            self._end_undrawn_period()
+        elif period.backwards and (
             period.steps or period.cleared or not period.backwards[-1].ran or len(period.backwards) >= MOST_BACKWARDS
         ):
             self.period = Period(reseeded=period.reseeded)
             self._on_period(period)
+        self.has_drawn = True
         self.period.draws.append(draw)
         if draw.rows is not None:
             self.vocabularies.add(draw.rows.vocabulary)
@@ -103,20 +126,26 @@ class Recorder:
         if not self._draws_at_random and table.ndim <= 2:
             self.note_draw(draws.ranking(table, origin, indices), result)
 
+    def _end_undrawn_period(self) -> None:
+        period = self.period
+        if period.backwards or period.steps:
+            self.period = Period()
+            ended = max([*(step.time for step in period.steps), *(event.time for event in period.backwards)])
+            self.period.guards.extend(guard for guard in period.guards if guard.time > ended)
+            self._on_period(period)
+
     def note_backwards(self, events: list[Backward]) -> None:
-        if self.period.draws:  # before any draw, training is supervised
-            kept = self.period.backwards
-            if kept and not kept[-1].ran and events:
-                kept.pop()  # the same loss again, or a part of it
-            kept += events[: MOST_BACKWARDS - len(kept)]
+        if not self.period.draws and (self.period.steps or len(self.period.backwards) >= MOST_BACKWARDS):
+            self._end_undrawn_period()
+        kept = self.period.backwards
+        if kept and not kept[-1].ran and events:
+            kept.pop()  # the same loss again, or a part of it
+        kept += events[: MOST_BACKWARDS - len(kept)]
 
     def note_step(self, step: Step) -> None:
-        if self.period.draws:
-            self.period.steps.append(step)
-            if self.steps_to_skip and step.optimizer != BY_HAND:
-                self._skipping, self.steps_to_skip, self.paused = self.steps_to_skip, 0, self.paused + 1
-        else:
-            self.period.clips.clear()
+        self.period.steps.append(step)
+        if self.steps_to_skip and step.optimizer != BY_HAND:
+            self._skipping, self.steps_to_skip, self.paused = self.steps_to_skip, 0, self.paused + 1
 
     def _count_skipped_step(self, *_: Any) -> None:
         if self._skipping:
@@ -147,10 +176,11 @@ class Recorder:
             for name in ("sample", "rsample") if family.has_rsample else ("sample",):
                 self._wrap(family, name, functools.partial(families.watch_sampling, self))
             self._wrap(family, "log_prob", functools.partial(families.watch_scoring, self))
+        self._wrap(torch, "compile", self._watch_compiling)
         self._undo.enter_context(python_ops.reporting_to(self))
         self._undo.enter_context(TorchTap(self))
-        if hasattr(os, "register_at_fork"):  # a data loader's workers must not report
-            os.register_at_fork(after_in_child=self._pause.__enter__)
+        _active.append(self)
+        self._undo.callback(_active.remove, self)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -177,11 +207,21 @@ class Recorder:
 
         self._wrap(owner, name, wrapper)
 
+    def _watch_compiling(self, compile_: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(compile_)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            # Libraries decorate functions on import that may never run.
+            self.compiled |= sites.here().library is None or any(isinstance(arg, torch.nn.Module) for arg in args)
+            return compile_(*args, **kwargs)
+
+        return watched
+
     def _watch_module(self, call: Callable[..., Any]) -> Callable[..., Any]:
         # Global module hooks would do, but they do not see keyword arguments in every torch we support.
         def watched(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if self.network is not None or not self.listening() or next(module.parameters(), None) is None:
                 return call(module, *args, **kwargs)
+            self.compiled |= hasattr(module, "_orig_mod")
             network = self.network = NetworkPass(self.tracker, self.book, sites.here())
             network.note_arguments([*args, *kwargs.values()])
             try:

@@ -37,6 +37,11 @@ def is_user_file(filename: str) -> bool:
     return _owner(filename) == _USER
 
 
+def is_hidden_file(filename: str) -> bool:
+    """Ours, torch's or Python's."""
+    return _owner(filename) == _HIDDEN
+
+
 def is_checker_file(filename: str) -> bool:
     return filename.startswith(_CHECKER)
 
@@ -44,7 +49,9 @@ def is_checker_file(filename: str) -> bool:
 def _owner(filename: str) -> int:
     owner = _owners.get(filename)
     if owner is None:
-        if filename.startswith((_CHECKER, _TORCH, "<")):
+        if filename.startswith("<ipython-input"):
+            owner = _USER
+        elif filename.startswith((_CHECKER, _TORCH, "<")):
             owner = _HIDDEN
         elif filename.startswith(tuple(_user_roots)):
             owner = _USER
@@ -91,7 +98,7 @@ class Site:
 def _locate(frame: Frame) -> Location:
     code, offset = frame
     line, end_line, column, end_column = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
-    if line != end_line:
+    if line != end_line or not end_column:
         end_column = None
     return Location(code.co_filename, line or code.co_firstlineno, column=column, end_column=end_column)
 

@@ -59,6 +59,10 @@ class TorchTap(TorchFunctionMode):
         if described is None:
             described = self._described[func] = kinds.describe(func)
         name, in_place = described
+        if name == kinds.COLLECTIVE:
+            for tensor in _tensors(args, kwargs):  # what arrives from other processes has no lineage here
+                self._tracker.forget(tensor)
+            return func(*args, **kwargs)
         if func is torch.autograd.grad or name == "backward":
             return recorder.optimizers.backward(func, args, kwargs)
         if name in kinds.UNRECORDED:
@@ -198,7 +202,8 @@ class TorchTap(TorchFunctionMode):
         return self._tracker.op("mean", lambda scores: scores.sum() / divisor, (scores,), {}, [scores])
 
     def _note_pick(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], value: Value) -> None:
-        value.pick = picks.recognise(op, args, kwargs, value, self._recorder.vocabularies)
+        vocabularies = self._recorder.vocabularies if self._recorder.has_drawn else picks.likely_vocabulary(op)
+        value.pick = picks.recognise(op, args, kwargs, value, vocabularies)
         value.picked |= value.pick is not None
 
     def _interpret(

@@ -24,15 +24,19 @@ _TRACEBACK_LINES = 14
 
 def show(report: Report, console: Console, verbose: bool = False) -> None:
     with console.capture() as captured:
-        for finding in report.findings:
-            _show_finding(finding, console)
-        if report.crash:
-            _show_crash(report, console)
-        for part in _sections(report, verbose):
-            console.print(part)
-        console.print(_summary(report))
+        print_to(report, console, verbose)
     # Tables pad their lines with spaces, which would follow the report into every paste.
     console.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+
+
+def print_to(report: Report, console: Console, verbose: bool = False) -> None:
+    for finding in report.findings:
+        _show_finding(finding, console)
+    if report.crash:
+        _show_crash(report, console)
+    for part in _sections(report, verbose):
+        console.print(part)
+    console.print(_summary(report))
 
 
 def _show_finding(finding: Finding, console: Console) -> None:
@@ -86,7 +90,7 @@ def _show_crash(report: Report, console: Console) -> None:
     headline = {
         "timed-out": "the script was stopped at the time limit. If it is only slow, raise --timeout",
         "interrupted": "interrupted",
-    }.get(report.ending, f"the script failed: {crash.error}")
+    }.get(report.ending, f"the {'function' if report.is_function else 'script'} failed: {crash.error}")
     console.print(Text(printable(headline), "bold red"))
     if crash.location:
         _show_frame(crash.location, [], "bold red", console)
@@ -141,7 +145,7 @@ def _sections(report: Report, verbose: bool) -> Iterator[RenderableType]:
         ]
         yield _table(["role", "shape", "made at", "min", "mean", "max"], rows, left=3)
         yield ""
-    if report.rollouts and report.not_checked:
+    if report.was_judged and report.not_checked:
         by_reason = defaultdict(list)
         for entry in report.not_checked:
             by_reason[entry.reason].append(entry.check)
@@ -196,12 +200,15 @@ def _summary(report: Report) -> Text:
     levels = Counter(finding.level for finding in report.findings)
     found = ", ".join(_count(levels[level], level) for level in STYLES if level in levels)
     style = next((style for level, style in STYLES.items() if level in levels and level != "note"), "bold")
+    tally = f"{_count(len(report.passed), 'check')} passed, {len(report.not_checked)} not checked."
+    if report.is_function:
+        return Text(
+            f"{found or 'No findings'} in this function. {tally}" if report.was_judged else "Nothing could be judged.",
+            style,
+        )
     if not report.rollouts:
         lead = f"{found}. Nothing else" if found else "Nothing"
         return Text(f"{lead} could be judged: no policy-gradient loss was seen.", style)
     cut_short = "" if report.ending in ("stopped", "finished") else ", before the script was cut short"
-    return Text(
-        f"{found or 'No findings'} in {_count(report.rollouts, 'rollout')}{cut_short}. "
-        f"{_count(len(report.passed), 'check')} passed, {len(report.not_checked)} not checked.",
-        style,
-    )
+    where = f" in each of {report.processes} processes" if report.processes > 1 else ""
+    return Text(f"{found or 'No findings'} in {_count(report.rollouts, 'rollout')}{where}{cut_short}. {tally}", style)

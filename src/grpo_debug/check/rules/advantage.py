@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from grpo_debug.check.analysis import alignment, groups, ties
+from grpo_debug.check.analysis import alignment, groups, ties, unseen
 from grpo_debug.check.analysis.advantages import Advantage
 from grpo_debug.check.analysis.groups import Sample
 from grpo_debug.check.analysis.run import Rollout, Run
@@ -15,7 +15,7 @@ from grpo_debug.check.rules.base import Family, Fault, Place, first, require, re
 
 FAMILY = Family("Advantage")
 NO_SIGNAL_SHARE = 0.9
-_FAR_FROM_ZERO = 0.1  # of a standardised advantage
+FAR_FROM_ZERO = 0.1  # of a standardised advantage
 
 
 def _division(advantage: Advantage) -> list[Place]:
@@ -96,7 +96,7 @@ def tied_group_noise(run: Run) -> Fault | None:
     require(not run.typical.structure.guessed, "the rewards were not seen")
     samples = [sample for members in tied for sample in members if np.isfinite(sample.value)]
     worst = max(samples, key=lambda sample: abs(sample.value), default=None)
-    if worst is None or abs(worst.value) < _FAR_FROM_ZERO:
+    if worst is None or abs(worst.value) < FAR_FROM_ZERO:
         return None
     return Fault(
         "a group of equal rewards got advantages far from 0",
@@ -133,6 +133,7 @@ def wrong_grouping(run: Run) -> Fault | None:
         if advantage.earlier and _off_centre(list(found.by_prompt.values())) < 0.1:
             continue  # centred by prompt first, and then whitened over the batch
         require(not alignment.has_critic(run, advantage), "the baseline comes from a trained critic")
+        require(alignment.has_prompts(rollout) or not run.is_unseen, "the samples' prompts could not be told apart")
         require(alignment.has_prompts(rollout), "the samples are episodes or steps that start from states of their own")
         prompts = len(alignment.prompts_in(mixed[0]))
         return Fault(
@@ -190,6 +191,7 @@ def advantage_misaligned(run: Run) -> Fault | None:
                     (update.structure.advantages[0].value, "computed here"),
                 ],
             )
+    require(not run.is_unseen or all(map(alignment.has_prompts, run.rollouts)), unseen.REASON)
     return None
 
 

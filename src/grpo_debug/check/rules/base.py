@@ -44,11 +44,13 @@ class Rule:
     judge: Judge
     masked_by: tuple[str, ...] = ()  # while one of these fails, this check's verdict means nothing
     needs_rollout: bool = True
+    needs_draws: bool = False  # with the sampler out of sight it may still fail, but it cannot pass
 
 
 @dataclass
 class Family:
     name: str
+    needs_draws: bool = False
     rules: list[Rule] = field(default_factory=list)
 
     def rule(
@@ -61,9 +63,11 @@ class Family:
         fix: str,
         masked_by: tuple[str, ...] = (),
         needs_rollout: bool = True,
+        needs_draws: bool = False,
     ) -> Callable[[Judge], Judge]:
         def register(judge: Judge) -> Judge:
-            self.rules.append(Rule(id, level, self.name, wrong, effect, fix, judge, masked_by, needs_rollout))
+            needs = needs_rollout, needs_draws or self.needs_draws
+            self.rules.append(Rule(id, level, self.name, wrong, effect, fix, judge, masked_by, *needs))
             return judge
 
         return register

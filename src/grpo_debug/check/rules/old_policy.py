@@ -22,7 +22,10 @@ def the_ratio(run: Run) -> Comparison:
 
 def _off_policy(run: Run) -> list[Update]:
     """The updates that came after a step on their own rollout."""
-    require(any(update.calls for update in run.updates), "the scored tokens could not be matched with any draw")
+    require(
+        run.is_unseen or any(update.calls for update in run.updates),
+        "the scored tokens could not be matched with any draw",
+    )
     late = [update for update in run.updates if update.steps_since_draw]
     several = any(len(rollout.updates) > 1 for rollout in run.rollouts)
     require(late or not several or any(step.moved for step in run.steps), "the weights never moved")
@@ -36,6 +39,8 @@ def _drew_none(update: Update, old: Value) -> bool:
 
 
 def _drift(update: Update) -> float:
+    if update.is_unseen:
+        return float(np.abs(np.expm1(np.nan_to_num(update.log_ratio[update.trained]))).max())
     tokens = update.drawn
     moved = update.logp[tokens] - update.sequences.logp[update.matches.draw[tokens]]
     own = update.log_ratio[tokens]
@@ -50,6 +55,7 @@ def _drift(update: Update) -> float:
     effect="Later updates are off-policy, and lean on the ratio and the clip. That is ordinary minibatch PPO, and "
     "a bug only in a trainer that is meant to be strictly on-policy.",
     fix="To stay on-policy, accumulate the gradients of the whole rollout and call `step()` once, after the loop.",
+    needs_draws=True,
 )
 def update_within_batch(run: Run) -> Fault | None:
     late = _off_policy(run)
@@ -80,13 +86,16 @@ def update_within_batch(run: Run) -> Fault | None:
     effect="The ratio is always 1, so the clip never acts and nothing corrects for the stale samples. "
     "Several steps on one rollout can carry the policy arbitrarily far.",
     fix="Compute the old log-probs once, before the first step on a rollout, and keep them fixed.",
+    needs_draws=True,
 )
 def old_logprob_recomputed(run: Run) -> Fault | None:
     for update in _off_policy(run):
         step, tokens = update.steps_since_draw[0], update.drawn
-        moved = float(np.abs(update.logp[tokens] - update.sequences.logp[update.matches.draw[tokens]]).max())
+        changes = np.abs(update.logp[tokens] - update.sequences.logp[update.matches.draw[tokens]])
+        moved = float(changes.max()) if len(changes) else None
         evidence = {"steps_since_draw": len(update.steps_since_draw), "largest_log_prob_change": moved}
-        detail = f"After {plural(len(update.steps_since_draw), 'step')}, log-probs had moved by up to {moved:.3g}"
+        change = "the weights had moved" if moved is None else f"log-probs had moved by up to {moved:.3g}"
+        detail = f"After {plural(len(update.steps_since_draw), 'step')}, {change}"
         if not update.structure.ratios:
             where: list[Place] = [
                 (places.product(update), "no ratio here"),
@@ -101,7 +110,9 @@ def old_logprob_recomputed(run: Run) -> Fault | None:
             )
         ratio = update.structure.ratios[0]
         old = structure.origin(ratio.theirs)
-        followed = old.source is not None and old.source.time > step.time and _drew_none(update, old)
+        followed = (
+            old.source is not None and old.source.time > step.time and (update.is_unseen or _drew_none(update, old))
+        )
         follows_policy = followed and (
             same_weights(old.source, update.score.source) or not update.policy.isdisjoint(structure.addresses(old))
         )
@@ -151,6 +162,7 @@ def old_logprob_attached(run: Run) -> Fault | None:
     "With the reference there, learning stops once the policy is a clip's width from where it began.",
     fix="Use the log-probs of the policy that sampled, taken before the first step on the rollout.",
     masked_by=("old-logprob-recomputed",),
+    needs_draws=True,
 )
 def wrong_old_policy(run: Run) -> Fault | None:
     the_ratio(run)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from grpo_debug.check.analysis import agreement, structure
 from grpo_debug.check.analysis.agreement import Agreement, Cause, Likeness
+from grpo_debug.check.analysis.memory import remembered
 from grpo_debug.check.analysis.run import Run, Update
 from grpo_debug.check.capture.tape import Value, same_weights
 from grpo_debug.check.rules.base import require
@@ -32,6 +32,8 @@ class OtherPass:
 
 
 def agreements(run: Run) -> list[tuple[Update, Agreement]]:
+    if run.is_unseen:
+        return []
     require(any(len(update.drawn) for update in run.leading), "the scored tokens could not be matched with any draw")
     found = [(update, match) for update in run.leading if (match := agreement.of(update))]
     require(found, "no token was scored with the same weights that drew it")
@@ -53,7 +55,7 @@ def drawn_and_scored(match: Agreement) -> tuple[str, dict[str, float]]:
     return words, {**evidence, "tokens_differing": match.differing, "tokens_compared": match.compared}
 
 
-@functools.cache
+@remembered
 def other_passes(run: Run) -> list[OtherPass]:
     return [found for update in run.leading for found in (*_old(update), *_references(run, update))]
 

@@ -9,10 +9,11 @@ from grpo_debug.check.analysis.response import Response
 from grpo_debug.check.analysis.run import Run, Update
 from grpo_debug.check.capture.tape import Value
 from grpo_debug.check.rules import old_policy, places
-from grpo_debug.check.rules.base import Family, Fault, first, require
+from grpo_debug.check.rules.base import Family, Fault, Place, first, require
 from grpo_debug.check.rules.old_policy import the_ratio
 
 FAMILY = Family(old_policy.FAMILY.name)
+_SIGNS = {1: "positive", -1: "negative"}
 _MISREAD_RATIO = ("ratio-not-exp", "not-a-logprob")
 
 
@@ -69,6 +70,33 @@ def ratio_inverted(run: Run) -> Fault | None:
     )
 
 
+def clip_problems(response: Response) -> list[str]:
+    problems = [
+        f"a token with a {word} advantage gets no gradient at a ratio of 1"
+        for sign, word in _SIGNS.items()
+        if not response.alive_at_one[sign]
+    ]
+    for sign, word in _SIGNS.items():
+        wrong, right = response.cuts.get((sign, -sign)), response.cuts.get((-sign, -sign))
+        # A cut further out than the trust region's own is a dual clip, or a guard against overflow.
+        if wrong is not None and (right is None or abs(np.log(wrong)) < abs(np.log(right)) * 1.02 + 0.002):
+            side = "below" if sign > 0 else "above"
+            problems.append(
+                f"a token with a {word} advantage gets no gradient {side} a ratio of {wrong:.2f}, "
+                "where it most needs one"
+            )
+    return problems
+
+
+def clip_fault(response: Response, where: list[Place]) -> Fault:
+    stops = {
+        f"{_SIGNS[sign]} advantage, ratio {'rising' if side > 0 else 'falling'}": at
+        for (sign, side), at in response.cuts.items()
+    }
+    detail = f"Replayed over a range of ratios, {'; and '.join(clip_problems(response))}."
+    return Fault("the clip removes the wrong gradients", detail, {"gradient_stops_at": stops}, where)
+
+
 def sums_over_tokens(response: Response) -> bool:
     return response.steepest > 1.5
 
@@ -112,39 +140,17 @@ def sequence_ratio(run: Run) -> Fault | None:
 )
 def broken_clip(run: Run) -> Fault | None:
     response = _response(run)
-    cuts = response.cuts
-    words = {1: "positive", -1: "negative"}
-    problems = [
-        f"a token with a {words[sign]} advantage gets no gradient at a ratio of 1"
-        for sign in words
-        if not response.alive_at_one[sign]
-    ]
-    for sign in words:
-        wrong, right = cuts.get((sign, -sign)), cuts.get((-sign, -sign))
-        # A cut further out than the trust region's own is a dual clip, or a guard against overflow.
-        if wrong is not None and (right is None or abs(np.log(wrong)) < abs(np.log(right)) * 1.02 + 0.002):
-            side = "below" if sign > 0 else "above"
-            problems.append(
-                f"a token with a {words[sign]} advantage gets no gradient {side} a ratio of {wrong:.2f}, "
-                "where it most needs one"
-            )
+    problems = clip_problems(response)
     if not problems:
-        require(cuts or response.bends, "the loss has no clip")
+        require(response.cuts or response.bends, "the loss has no clip")
         return None
     require(
         not response.branched, "the script branches on the ratio or the advantage, so the clip could not be replayed"
     )
     update = run.typical
     after_ratio = [comparison.result for comparison in update.structure.ratios]
-    return Fault(
-        "the clip removes the wrong gradients",
-        f"Replayed over a range of ratios, {'; and '.join(problems)}.",
-        {
-            "gradient_stops_at": {
-                f"{words[sign]} advantage, ratio {'rising' if side > 0 else 'falling'}": at
-                for (sign, side), at in cuts.items()
-            }
-        },
+    return clip_fault(
+        response,
         [
             (
                 first(places.in_loss(update, ("min", "max", "minimum", "maximum", "where"), after_ratio)),

@@ -13,7 +13,7 @@ from grpo_debug.check.capture.tape import Draw
 from grpo_debug.check.rules import passes, places
 from grpo_debug.check.rules.base import Family, Fault, first, require, require_rollout
 
-FAMILY = Family("Sampling")
+FAMILY = Family("Sampling", needs_draws=True)
 STALE_AFTER = 10  # rollouts
 
 
@@ -24,8 +24,8 @@ def _calls(run: Run) -> list[Draw]:
 
 
 def _categorical_calls(run: Run) -> list[Draw]:
-    calls = [call for call in _calls(run) if call.rows is not None]
-    require(calls, "the policy is not categorical")
+    calls = [] if run.is_unseen else [call for call in _calls(run) if call.rows is not None]
+    require(calls or run.is_unseen, "the policy is not categorical")
     return calls
 
 
@@ -237,6 +237,17 @@ def degenerate_group(run: Run) -> Fault | None:
     )
 
 
+def shared_between_processes(run: Run) -> Fault:
+    """No process can tell this alone, so the evidence is added when their reports are merged."""
+    return Fault(
+        "the processes draw the same samples",
+        "",
+        {},
+        [(_calls(run)[0].site, "drawn here"), (run.rollouts[-1].period.reseeded, "the seed is set again here")],
+        fix="Give each process a seed of its own for sampling, such as `seed + rank`, once the model is built.",
+    )
+
+
 @FAMILY.rule(
     "dropout-active",
     "error",
@@ -251,6 +262,14 @@ def dropout_active(run: Run) -> Fault | None:
     other = first(found for found in passes.other_passes(run) if found.has_dropout and found.same_weights)
     if other is None and all(source and not source.dropout for source in sources):
         return None
+    if run.is_unseen and (scorer := first(source for source in sources if source and source.dropout)):
+        detail = "The sampler was not seen, but none can have drawn from this pass's random network."
+        return Fault(
+            "dropout is active in scoring",
+            detail,
+            {"pass": "scoring"},
+            [(scorer.site, "the scoring pass drops out"), (scorer.dropout, "dropout is applied here")],
+        )
     if shown := passes.with_cause(run, "dropout"):
         match = shown[1]
         words, evidence = passes.drawn_and_scored(match)

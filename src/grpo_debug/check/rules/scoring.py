@@ -11,7 +11,7 @@ from grpo_debug.check.capture.tape import Value
 from grpo_debug.check.rules import passes, places
 from grpo_debug.check.rules.base import Family, Fault, Place, first, require
 
-FAMILY = Family("Scoring")
+FAMILY = Family("Scoring", needs_draws=True)
 
 
 @FAMILY.rule(

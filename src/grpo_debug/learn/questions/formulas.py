@@ -13,8 +13,8 @@ KIND = Kind("formula")
 Probes = Callable[[Random], Sequence[Mapping[str, Any]]]
 
 
-def _add(name: str, topic: str, text: str, answer: str, why: str, probes: Probes) -> None:
-    KIND.add(name, topic, lambda dice, _: Question(text, Formula(answer, probes(dice)), why))
+def _add(name: str, topic: str, text: str, answer: str, why: str, probes: Probes, *also_right: str) -> None:
+    KIND.add(name, topic, lambda dice, _: Question(text, Formula(answer, probes(dice), also_right), why))
 
 
 def _some(dice: Random, count: int = 4) -> list[float]:
@@ -43,6 +43,7 @@ _add(
     "(r - mean(r)) / (std(r) + eps)",
     "Centre, then scale. The epsilon goes into the divisor, as a tied group's std is 0.",
     lambda dice: [{"r": rewards, "eps": 1e-6} for rewards in (_some(dice), _some(dice, 6), [1.0] * 4)],
+    "(r - mean(r)) / (sqrt(mean((r - mean(r))^2)) + eps)",
 )
 _add(
     "masked-mean",

@@ -83,7 +83,8 @@ def _add_bug(check: str) -> None:
     def make(dice: Random, subject: Subject) -> Question:
         assert subject.dealt
         text = f"This is the script as you were dealt it. Which line has the bug {check}?"
-        return _asked(subject.dealt, lines(subject), dice, text, BUGS[check].answer)
+        why = next(bug.lesson for bug in subject.bugs if bug.check == check)
+        return _asked(subject.dealt, lines(subject), dice, text, why)
 
     KIND.add(check, BUGS[check].topic, make, fits=lambda subject: bool(lines(subject)), bug=check)
 

@@ -67,7 +67,8 @@ def mean_under_fault(dice: Random, _: Subject) -> Question:
     return Question(
         f"{words}. Before any update, what is the mean ratio over some hundreds of drawn tokens, to within 0.1?",
         Number(found[cause]["mean"], within=0.1),
-        "Over the sampler's own draws, the mean ratio is about 1 for any scorer. The worst token shows the fault.",
+        "Over draws from the sampler's whole distribution, the mean ratio is about 1 for any scorer. The worst token "
+        "shows the fault.",
         shown_after=[ratios.causes_table({name: found[name] for name in ("nothing wrong", cause)})],
     )
 

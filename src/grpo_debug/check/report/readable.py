@@ -1,0 +1,43 @@
+"""The report that Python callers get: it prints as the command's does, and can fail a test."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rich.console import Console
+
+from grpo_debug.check import model
+from grpo_debug.check.report import text
+
+_PAGE = '<pre style="white-space: pre; overflow-x: auto; line-height: 1.3; font-family: monospace">{code}</pre>'
+
+
+@dataclass(repr=False)
+class Report(model.Report):
+    """`findings`, `passed`, `not_checked` and `recognised` are those of the JSON."""
+
+    is_pending: bool = False  # the block that it watches has not ended
+
+    def assert_clean(self, fail_on: Literal["error", "warning"] = "error") -> None:
+        """Raises AssertionError on a finding at that level, and also if nothing could be judged."""
+        __tracebackhide__ = True
+        if fail_on not in ("error", "warning"):
+            raise ValueError(f'fail_on is {fail_on!r}; it must be "error" or "warning".')
+        if self.is_pending or replace(self, fail_on=fail_on).exit_status != model.CLEAN:
+            raise AssertionError(f"\n{self}")
+
+    def __repr__(self) -> str:
+        return self._printed().export_text().rstrip()
+
+    def _repr_html_(self) -> str:
+        return self._printed().export_html(inline_styles=True, code_format=_PAGE)
+
+    def _printed(self) -> Console:
+        console = Console(file=io.StringIO(), width=110, record=True, highlight=False, force_jupyter=False)
+        if self.is_pending:
+            console.print("The report is written when the `with` block ends. Read it after that.")
+        else:
+            text.print_to(self, console)
+        return console

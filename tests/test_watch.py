@@ -1,0 +1,96 @@
+"""The checker inside the caller's own process, and on a notebook."""
+
+import gc
+import json
+import subprocess
+import sys
+
+import nbformat
+import pytest
+import torch
+from harness import ROOT, check_request, edit, run_command
+
+import grpo_debug
+from grpo_debug.check.capture.tape import Value
+from grpo_debug.check.request import Request
+
+COPIER = (ROOT / "tests/cases/copier/trainer.py").read_text()
+BROKEN = edit(COPIER, ("torch.min", "torch.max"))
+
+
+def run(source, folder):
+    (folder / "mine.py").write_text(source)
+    scope = {}
+    exec(compile(source, str(folder / "mine.py"), "exec"), scope)
+    return scope
+
+
+def tape_size():
+    gc.collect()
+    return sum(type(item) is Value for item in gc.get_objects())
+
+
+def test_a_block_runs_to_its_end_unchanged_and_leaves_nothing_behind(tmp_path):
+    hooks, before = (torch.nn.Module._call_impl, torch.compile), tape_size()
+    with grpo_debug.watch() as report:
+        watched = run(COPIER, tmp_path)["policy"]
+        with pytest.raises(AssertionError, match="when the `with` block ends"):
+            report.assert_clean()
+    report.assert_clean("warning")
+    assert (report.rollouts, len(report.passed)) == (3, 37)
+    assert all(map(torch.equal, watched.parameters(), run(COPIER, tmp_path)["policy"].parameters()))
+    assert ((torch.nn.Module._call_impl, torch.compile), tape_size()) == (hooks, before)
+
+
+def test_the_tape_does_not_grow_with_the_steps_that_follow(tmp_path):
+    sizes = []
+    for steps in (5, 14):
+        with grpo_debug.watch():
+            run(edit(COPIER, ("range(14)", f"range({steps})")), tmp_path)
+            sizes.append(tape_size())
+    assert sizes[1] <= 1.01 * sizes[0]
+
+
+def test_a_finding_fails_the_test_and_is_shown_as_text(tmp_path):
+    with grpo_debug.watch() as report:
+        run(edit(BROKEN, ("CLIP) * gain)", "CLIP) * gain)  # <script>[bold]")), tmp_path)
+    with pytest.raises(AssertionError, match=r"error\[broken-clip\](.|\n)*<script>\[bold\]"):
+        report.assert_clean()
+    assert "&lt;script&gt;[bold]" in report._repr_html_()
+
+
+def test_nothing_judged_is_not_clean_and_an_exception_goes_on():
+    with grpo_debug.watch() as report, pytest.raises(RuntimeError, match="watching already"):
+        grpo_debug.watch().__enter__()
+    with pytest.raises(AssertionError, match="Nothing could be judged"):
+        report.assert_clean()
+    with pytest.raises(KeyError), grpo_debug.watch() as report:
+        raise KeyError("mine")
+    assert (report.ending, report.exit_status) == ("crashed", 2)
+
+
+def test_importing_the_package_loads_no_torch():
+    assert not subprocess.call([sys.executable, "-c", "import sys, grpo_debug; sys.exit('torch' in sys.modules)"])
+
+
+def notebook(path, *sources):
+    cells = [nbformat.v4.new_markdown_cell("# Mine"), *map(nbformat.v4.new_code_cell, sources)]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
+
+
+def test_a_notebook_is_checked_by_cell(tmp_path):
+    setup, loop = BROKEN.split("\nfor _rollout")
+    notebook(
+        tmp_path / "n.ipynb", "%%bash\nexit 1", f"%matplotlib inline\n!echo\n{setup}", f"%%time\nfor _rollout{loop}"
+    )
+    done = run_command(tmp_path, "check", "n.ipynb", "--format", "json")
+    place = json.loads(done.stdout)["findings"][0]["location"]
+    assert (done.returncode, place["file"], place["cell"]) == (1, "n.ipynb", 3)
+    assert "torch.max" in f"\n{loop}".splitlines()[place["line"] - 1]
+
+
+def test_a_notebook_that_fails_or_is_none(tmp_path):
+    notebook(tmp_path / "n.ipynb", "x = 1", "\nx / 0")
+    assert check_request(tmp_path, Request("n.ipynb")).crash.location.file.endswith("n.ipynb [cell 2]")
+    (tmp_path / "n.ipynb").write_text("[]")
+    assert "cannot be read as a notebook" in run_command(tmp_path, "check", "n.ipynb").stderr
