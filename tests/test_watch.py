@@ -9,6 +9,7 @@ import nbformat
 import pytest
 import torch
 from harness import ROOT, check_request, edit, run_command
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import grpo_debug
 from grpo_debug.check.capture.tape import Value
@@ -94,3 +95,51 @@ def test_a_notebook_that_fails_or_is_none(tmp_path):
     assert check_request(tmp_path, Request("n.ipynb")).crash.location.file.endswith("n.ipynb [cell 2]")
     (tmp_path / "n.ipynb").write_text("[]")
     assert "cannot be read as a notebook" in run_command(tmp_path, "check", "n.ipynb").stderr
+
+
+WIDE = edit(
+    COPIER,
+    ("0, 1, 7", "0, 1, 30_000"),
+    (
+        "        if norm.isfinite",
+        "        logged.append(sum(p.grad.norm() for p in policy.parameters()).item())\n        if norm.isfinite",
+    ),
+    ("for _rollout in range(14)", "logged = []\nfor _rollout in range(2)"),
+    ("split(NEW)", "split(12)"),
+)
+
+
+def test_neither_logits_nor_gradients_are_kept(tmp_path):
+    with grpo_debug.watch() as report:
+        scope = run(WIDE, tmp_path)
+        gc.collect()
+        kept = [item.data.numel() for item in gc.get_objects() if type(item) is Value and torch.is_tensor(item.data)]
+    assert (len(scope["logged"]), "context-mismatch" in report.passed) == (4, True)
+    assert sum(kept) < 30_000 * 8  # a rollout has 120 rows of logits, and the gradients are as large as 33
+
+
+class Reads(TorchDispatchMode):
+    """Counts the operations that would wait for a device."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+        return func(*args, **(kwargs or {}))
+
+
+def test_reads_from_the_device_do_not_grow_with_the_operations(tmp_path, monkeypatch):
+    counts, to_cpu = [], torch.Tensor.cpu
+
+    def transfer(tensor):
+        reads.count += 1
+        return to_cpu(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "cpu", transfer)
+    for depth in (1, 20):
+        deeper = ("nn.Dropout(0.0)", f"nn.Sequential(*(nn.Tanh() for _ in range({depth})))")
+        longer = ("ratio = (new", f"new = sum(new * 1.0 for _ in range({depth})) / {depth}\n            ratio = (new")
+        with grpo_debug.watch(), Reads() as reads:
+            run(edit(COPIER, deeper, longer, ("range(14)", "range(1)"), ("Adam(", "SGD(")), tmp_path)
+            counts.append(reads.count)
+    assert counts[1] <= counts[0] + 5

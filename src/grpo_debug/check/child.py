@@ -67,10 +67,11 @@ def _probe_function(request: Request, name: str) -> Report:
 
 def main(folder: Path) -> None:
     request = Request(**json.loads((folder / protocol.REQUEST_FILE).read_text(encoding="utf-8")))
-    process = os.getpid()
+    process, delivered = os.getpid(), threading.Event()
 
     def deliver(report: Report) -> None:
-        if not (folder / protocol.REPORT_FILE).exists():
+        if not delivered.is_set():  # with peers, the script may run on after its report
+            delivered.set()
             files.write_text(folder / protocol.REPORT_FILE, json.dumps(report.to_json(), allow_nan=False))
 
     def on_rollout(seen: int, enough: bool) -> None:

@@ -61,6 +61,8 @@ class Watch:
         try:
             if sum(not rollout.learning_rate_is_zero for rollout in run.rollouts) < wanted:
                 return "the learning rate was still 0"
+            if sum(not rollout.was_skipped_by_scaler for rollout in run.rollouts) < wanted:
+                return "a loss scaler was still finding its scale"
             tied, total = advantage.tied_share(run)
             useful = sum(rollout.has_signal and not rollout.learning_rate_is_zero for rollout in run.rollouts)
             if useful < wanted or tied >= advantage.NO_SIGNAL_SHARE * total > 0:

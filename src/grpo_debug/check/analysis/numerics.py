@@ -13,8 +13,6 @@ from grpo_debug.check.analysis.replay import Replay, UnknownError
 from grpo_debug.check.analysis.run import Run, Update
 from grpo_debug.check.capture.tape import Backward, Value
 
-_FLOAT16 = torch.finfo(torch.float16).eps
-
 
 @dataclass(frozen=True)
 class Blowup:
@@ -44,9 +42,8 @@ def _examine(update: Update, backward: Backward) -> Blowup | None:
     if non_finite(backward.loss):
         path = trace(backward.loss)
         return Blowup(update, backward, path[0], path, True, non_finite(path[0]))
-    source = update.score.source
-    if backward.finite_gradients or (source is not None and source.rounding == _FLOAT16):
-        return None  # under float16, a loss scaler overflows on purpose until it finds its scale
+    if backward.finite_gradients or update.is_float16:
+        return None
     try:
         culprit = _first_bad_gradient(update, backward)
     except UnknownError:

@@ -48,6 +48,11 @@ class Update:
     def score(self) -> Value:
         return self.structure.scores[0]
 
+    @property
+    def is_float16(self) -> bool:
+        """Then a loss scaler overflows on purpose, until it finds its scale."""
+        return self.score.source is not None and self.score.source.rounding == np.finfo(np.float16).eps
+
     @cached_property
     def policy(self) -> frozenset[int]:
         """The addresses of the weights behind the scores."""
@@ -186,6 +191,10 @@ class Rollout:
     def learning_rate_is_zero(self) -> bool:
         steps = [step for update in self.updates for step in update.policy_steps]
         return bool(steps) and all(step.learning_rate == 0 for step in steps)
+
+    @property
+    def was_skipped_by_scaler(self) -> bool:
+        return all(u.is_float16 and not u.backwards[-1].finite_gradients and not u.steps for u in self.updates)
 
     @property
     def sampler_lags(self) -> bool:

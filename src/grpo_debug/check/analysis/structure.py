@@ -96,7 +96,11 @@ def _adopt_opaque_scores(value: Value) -> bool:
     if value.op is None and value.source is not None:  # a parameter
         return False
     logp = value.data.detach().float()
-    if bool((logp > 1e-4).any()) or not bool(logp.any()) or distributions.log_normalise(logp, False)[1]:
+    if (
+        bool((logp > 1e-4).any())
+        or not bool(logp.any())
+        or distributions.mostly(distributions.log_normalise(logp, False)[1])
+    ):
         return False
     ids = value.source.inputs if value.source else None
     fits = (

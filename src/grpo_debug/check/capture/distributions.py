@@ -39,11 +39,11 @@ def are_probabilities(tensor: Tensor, dim: int = -1) -> bool:
     return mostly(((tensor.sum(dim).float() - 1).abs() < _rounding(tensor)) & (tensor.amin(dim) >= 0))
 
 
-def log_normalise(rows: Tensor, exponentiated: bool) -> tuple[Tensor, bool]:
-    """Log-probabilities along the last axis, and whether `rows` was normalised already."""
+def log_normalise(rows: Tensor, exponentiated: bool) -> tuple[Tensor, Tensor]:
+    """Log-probabilities along the last axis, and which of `rows` were normalised already."""
     logits = rows.float().clamp(min=0).log() if exponentiated else rows.float()
     total = logits.logsumexp(-1, keepdim=True)
-    return logits - total, mostly(total.abs() < _rounding(rows) + _FLOOR_UNDER_LOG * rows.shape[-1])
+    return logits - total, total.abs() < _rounding(rows) + _FLOOR_UNDER_LOG * rows.shape[-1]
 
 
 def tensor_of(value: Value) -> Tensor | None:

@@ -11,7 +11,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 UNRECORDED = _names(
-    """shape size dim ndim ndimension numel nelement dtype device requires_grad is_leaf grad grad_fn len
+    """shape size dim ndim ndimension numel nelement dtype device requires_grad is_leaf grad_fn len
     is_floating_point is_complex is_contiguous is_cuda is_cpu is_meta is_mps is_sparse is_nested is_quantized
     layout stride storage_offset data_ptr untyped_storage element_size version base repr format hash str
     register_hook retain_grad set_grad_enabled reduce_ex setstate get_device names index int_ is_inference

@@ -17,7 +17,7 @@ from grpo_debug.check.capture.picks import argument
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Backward, GradientClip, Step, Value
 from grpo_debug.check.capture.tracker import is_plain, leaves
-from grpo_debug.check.capture.weights import digest, sample
+from grpo_debug.check.capture.weights import digest, sample, samples
 
 if TYPE_CHECKING:
     from grpo_debug.check.capture.recorder import Recorder
@@ -27,7 +27,7 @@ BY_HAND = "a hand-written update"
 
 def _gradient_digests(parameters: dict[int, Tensor]) -> dict[int, int]:
     """Of the parameters that hold a gradient other than zero."""
-    sampled = {address: sample(p.grad) for address, p in parameters.items() if p.grad is not None}
+    sampled = samples({address: p.grad for address, p in parameters.items() if p.grad is not None})
     return {address: digest(entries) for address, entries in sampled.items() if bool(entries.any())}
 
 
@@ -68,8 +68,9 @@ class OptimizerWatch:
             wanted = [] if accumulates else leaves(argument(args, kwargs, 1, "inputs"))
             self._returned = {p.data_ptr(): g for p, g in zip(wanted, gradients, strict=False) if g is not None}
             totals = [gradient.sum(dtype=torch.float32) for gradient in gradients if gradient is not None]
+            finite = not totals or bool(torch.stack([total.to(totals[0].device) for total in totals]).isfinite().all())
             for event in events:
-                event.finite_gradients = all(math.isfinite(total) for total in totals)
+                event.finite_gradients = finite
         return result
 
     def _still_applied(self) -> frozenset[int]:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from grpo_debug.check.capture import distributions, kinds
-from grpo_debug.check.capture.tape import Op, Pick, Value
+from grpo_debug.check.capture.tape import Op, Pick, Rows, Value
 
 CLASS_LOSSES = ("cross_entropy", "nll_loss")
+_ENTRIES_AT_ONCE = 1 << 21
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
@@ -109,22 +110,38 @@ def _one_hot_pick(product: Value, result: Value, vocabularies: Collection[int]) 
     return _summarise(table, origin, row, hot.float().argmax(-1).view(result.shape), selector)
 
 
+def _rows_at(table: Tensor, numbers: Tensor) -> Tensor:
+    """Without flattening the table, which copies it if it is a slice."""
+    places = []
+    for extent in reversed(table.shape[:-1]):
+        places.append(numbers % extent)
+        numbers = numbers // extent
+    return table[tuple(reversed(places))]
+
+
 def _summarise(
     table: Tensor, origin: Value, row: Tensor, tokens: Tensor, index: Value | None, as_logits: bool = False
 ) -> Pick:
-    flat = table.reshape(-1, table.shape[-1])
-    used, position = row.unique(return_inverse=True)
-    if len(used) < len(flat):
-        flat, row = flat[used], position
-    exponentiated = origin.exponentiated and not as_logits
-    logp, normalised = distributions.log_normalise(flat, exponentiated)
+    """A few rows at a time, so that nothing as large as the logits is made."""
+    table, exponentiated = torch.atleast_2d(table), origin.exponentiated and not as_logits
+    used, row = row.unique(return_inverse=True)
+    columns, at_once = tokens.clamp(0, table.shape[-1] - 1), max(_ENTRIES_AT_ONCE // table.shape[-1], 1)
+    logp, summaries, normalised = torch.zeros(tokens.shape, device=table.device), [], []
+    for start in range(0, len(used), at_once):
+        rows = _rows_at(table, used[start : start + at_once])
+        part, was_normalised = distributions.log_normalise(rows, exponentiated)
+        inside = (row >= start) & (row < start + len(part))
+        logp = torch.where(inside, part[(row - start).clamp(0, len(part) - 1), columns], logp)
+        summaries.append(distributions.summarise(part))
+        normalised.append(was_normalised)
+    ids, kept, support = (torch.cat([getattr(part, name) for part in summaries]) for name in ("ids", "logp", "support"))
     return Pick(
         scale="probability" if exponentiated else "log",
-        normalised=normalised or as_logits,
+        normalised=as_logits or distributions.mostly(torch.cat(normalised)),
         tokens=tokens.clone(),
-        logp=logp[row, tokens.clamp(0, flat.shape[-1] - 1)],
+        logp=logp,
         row=row,
-        rows=distributions.summarise(logp),
+        rows=Rows(ids, kept, support, table.shape[-1]),
         index=index,
         second_softmax=distributions.second_softmax(origin),
     )

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from grpo_debug.check.capture import draws, kinds, networks, picks, sites
 from grpo_debug.check.capture.networks import NetworkPass
 from grpo_debug.check.capture.tape import Op, Value
-from grpo_debug.check.capture.tracker import LARGEST_WIDE_KEPT, LONGEST_LIST
+from grpo_debug.check.capture.tracker import LARGEST_WIDE_KEPT, LONGEST_LIST, leaves
 
 if TYPE_CHECKING:
     from grpo_debug.check.capture.recorder import Recorder
@@ -47,6 +48,7 @@ class TorchTap(TorchFunctionMode):
         self._recorder = recorder
         self._tracker = recorder.tracker
         self._described: dict[Any, tuple[str, bool]] = {}
+        self._gradients: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -65,6 +67,8 @@ class TorchTap(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is torch.autograd.grad or name == "backward":
             return recorder.optimizers.backward(func, args, kwargs)
+        if name == "grad":
+            return self._as_gradient(func(*args, **kwargs))
         if name in kinds.UNRECORDED:
             return func(*args, **kwargs)
         if in_place and not args:  # `nn.init` passes its tensor by name
@@ -81,7 +85,16 @@ class TorchTap(TorchFunctionMode):
             return recorder.optimizers.write(func, args, kwargs)
         if name.startswith("set_") or _inside_custom_function():
             return func(*args, **kwargs)
+        if self._gradients and any(id(tensor) in self._gradients for tensor in _tensors(args, kwargs)):
+            return self._as_gradient(func(*args, **kwargs))
         return self._record(func, name, in_place, args, kwargs)
+
+    def _as_gradient(self, result: Any) -> Any:
+        """What is made from gradients, such as a logged norm, stays off the tape: it would hold a copy of them all."""
+        for tensor in leaves(result):
+            if isinstance(tensor, Tensor):
+                self._gradients[id(tensor)] = tensor
+        return result
 
     def _in_network(
         self,

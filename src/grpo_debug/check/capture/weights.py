@@ -3,25 +3,40 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_debug.check.capture.tape import Weights
+from grpo_debug.check.capture.tape import Array, Weights
 
 SAMPLED_ENTRIES = 8192
 
 
-def sample(tensor: Tensor) -> Tensor:
-    """Evenly spread entries of `tensor`; all of them if it is small."""
+def _spread(tensor: Tensor) -> Tensor:
     flat = (tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()).reshape(-1)
     stride = (flat.numel() // SAMPLED_ENTRIES) | 1  # odd, so that it does not walk down one column
-    return flat[::stride].to("cpu", torch.float32, copy=True)
+    return flat[::stride].to(torch.float32, copy=True)
 
 
-def digest(entries: Tensor) -> int:
-    return hash(entries.numpy().tobytes())
+def sample(tensor: Tensor) -> Tensor:
+    """Evenly spread entries of `tensor`; all of them if it is small."""
+    return _spread(tensor).cpu()
+
+
+def samples(tensors: Mapping[int, Tensor]) -> dict[int, Array]:
+    """The same for many, with one transfer from each device, as every transfer waits for it."""
+    found: dict[int, Array] = {}
+    for device in {tensor.device for tensor in tensors.values()}:
+        parts = {key: _spread(tensor) for key, tensor in tensors.items() if tensor.device == device}
+        ends = np.cumsum([len(part) for part in parts.values()])
+        found.update(zip(parts, np.split(torch.cat(list(parts.values())).cpu().numpy(), ends[:-1]), strict=True))
+    return found
+
+
+def digest(entries: Array) -> int:
+    return hash(entries.tobytes())
 
 
 class WeightBook:
@@ -58,8 +73,7 @@ class WeightBook:
         by_address = {self.register(parameter): parameter for parameter in parameters}
         key = tuple(by_address)
         if key not in self._versions:
-            for address, parameter in by_address.items():
-                if address not in self._digests:
-                    self._digests[address] = digest(sample(parameter))
+            unknown = {address: tensor for address, tensor in by_address.items() if address not in self._digests}
+            self._digests.update({address: digest(entries) for address, entries in samples(unknown).items()})
             self._versions[key] = {address: self._digests[address] for address in key}
         return self._versions[key]

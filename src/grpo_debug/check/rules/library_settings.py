@@ -18,7 +18,6 @@ _BY_CHECK = {
     "truncated-sampling": "top_k top_p min_p repetition_penalty generation_kwargs",
     "degenerate-group": "do_sample num_beams",
     "dropout-active": "disable_dropout lora_dropout",
-    "context-mismatch": "padding_side",
     "stop-token-dropped": "pad_token pad_token_id eos_token_id",
     "tied-group-noise": "scale_rewards",
     "no-signal": "reward_funcs reward_weights",
@@ -43,7 +42,7 @@ def behind(check: str, sites: list[Site]) -> tuple[list[Location], str]:
     files = dict.fromkeys(place.file for site in sites for place in site.locations())
     found = [place for file in files for place in _settings(file, names)][:_MOST]
     listed = ", ".join(f"`{name}`" for name in names)
-    return found, "" if found else f" A library does this. Your script's text sets none of {listed}; look there first."
+    return found, "" if found else f" A library does this for you: look first at its {listed}."
 
 
 def _settings(file: str, names: list[str]) -> Iterator[Location]:
