@@ -90,7 +90,7 @@ def test_a_faulty_loss_gets_its_finding_and_no_other(check, edits):
         ("grpo", "GRPO", "0.8 to 1.2"),
         ("dapo", "GRPO with DAPO's average", "0.8 to 1.28"),
         ("dr_grpo", "GRPO with Dr. GRPO's average", "0.8 to 1.2"),
-        ("gspo", "GSPO", "0.9997 to 1.0004"),
+        ("gspo", "GSPO, or a relative such as GMPO", "0.9997 to 1.0004"),
         ("cispo", "CISPO", "the weight is capped at 5"),
     ],
 )

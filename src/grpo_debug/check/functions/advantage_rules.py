@@ -79,7 +79,7 @@ def _direction(subject: Subject, found: Examination) -> None:
 def _baseline(subject: Subject, plain: Array, found: Examination) -> None:
     """A baseline, whether a mean or a median, takes away whatever is added to all the rewards that share it."""
     if _in_proportion(plain, read(subject, _REWARDS + 3 * _FIRST)):
-        if np.abs(np.sign(plain).sum(1)).min() < _GROUP:
+        if (plain < 0).any() and (plain > 0).any():
             return
     elif _in_proportion(plain, read(subject, _REWARDS + 3)):
         found.verdicts["wrong-grouping"] = subject.fault(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +15,12 @@ class LossBatch:
     old_logp: Tensor  # [B, T]
     ref_logp: Tensor  # [B, T]
     advantages: Tensor  # [B]
-    mask: Tensor  # [B, T], 1.0 on the drawn tokens and 0.0 on the padding after them
+    _mask: Callable[[], Tensor]  # so that we know whether the loss takes one
+
+    @property
+    def mask(self) -> Tensor:
+        """[B, T], 1.0 on the drawn tokens and 0.0 on the padding after them."""
+        return self._mask()
 
     @property
     def token_advantages(self) -> Tensor:
@@ -24,7 +30,7 @@ class LossBatch:
     @property
     def tokens(self) -> Tensor:
         """[B, T]"""
-        return torch.zeros_like(self.mask, dtype=torch.long)
+        return torch.zeros_like(self.logp, dtype=torch.long)
 
     @property
     def logits(self) -> Tensor:

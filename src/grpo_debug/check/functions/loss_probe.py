@@ -34,7 +34,7 @@ class LossProbe:
         self.rows = np.repeat(np.arange(len(LENGTHS)), width)
         self.logp = np.random.default_rng(0).uniform(-3.5, -2.5, self.mask.shape)
         self.is_per_token = False  # it returns a loss for each token, and leaves the mask to its caller
-        self._dtype = torch.float64
+        self.takes_mask, self._dtype = False, torch.float64
         try:
             self.read(ADVANTAGES)
         except RuntimeError:  # such as a product with a float32 tensor of its own
@@ -57,7 +57,12 @@ class LossProbe:
 
         logp, mask = tensor(self.logp).requires_grad_(), self.mask if mask is None else mask
         gains = tensor(np.broadcast_to(advantages, len(LENGTHS)))
-        loss = self._subject(LossBatch(logp.clone(), less(log_ratio), less(over_reference), gains, tensor(mask)))
+
+        def given_mask() -> torch.Tensor:
+            self.takes_mask = True
+            return tensor(mask)
+
+        loss = self._subject(LossBatch(logp.clone(), less(log_ratio), less(over_reference), gains, given_mask))
         if not isinstance(loss, torch.Tensor):
             raise UnusableError(f"it returned a {type(loss).__name__}. Let the adapter return the loss as a tensor.")
         self.is_per_token = loss.ndim > 1 and loss.numel() >= logp.numel()
@@ -91,6 +96,12 @@ class LossProbe:
     @property
     def slots(self) -> Array:
         return np.where((self.unit != 0) & self.mask.ravel(), self.rows, -1)
+
+    @property
+    def why_unmasked(self) -> str | None:
+        if self.is_per_token:
+            return "it returns a loss for each token, and leaves the mask to its caller"
+        return None if self.takes_mask else "it takes no mask"
 
     @property
     def is_aligned(self) -> bool:

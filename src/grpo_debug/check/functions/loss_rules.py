@@ -16,7 +16,6 @@ from grpo_debug.check.rules import ratio as ratio_rules
 
 _RATIO_CHECKS = ("ratio-not-exp", "ratio-inverted", "sequence-ratio", "broken-clip")
 _TINY, _OVERFLOW = 1e-7, 100.0  # exp(100) is beyond float32
-_CALLERS_MASK = "it returns a loss for each token, and leaves the mask to its caller"
 
 
 def probe_of(subject: Subject) -> LossProbe:
@@ -66,7 +65,7 @@ class _Examiner:
                 {"advantages": ADVANTAGES.tolist()},
             )
         else:
-            self._verdicts["advantage-misaligned"] = None
+            self._verdicts.update({"advantage-misaligned": None, "no-update": None})
             self._ratio()
             self._sign()
             self._mask(self._kl())
@@ -189,8 +188,8 @@ class _Examiner:
 
     def _mask(self, penalised: Array) -> None:
         probe, verdicts = self._probe, self._verdicts
-        if probe.is_per_token:
-            return verdicts.update(dict.fromkeys(("unsampled-token-trained", "stop-token-dropped"), _CALLERS_MASK))
+        if probe.why_unmasked:
+            return verdicts.update(dict.fromkeys(("unsampled-token-trained", "stop-token-dropped"), probe.why_unmasked))
         verdicts.update({"unsampled-token-trained": None, "stop-token-dropped": None})
         by_advantage, by_kl = (int((reached & ~self._real).sum()) for reached in (probe.unit != 0, penalised))
         if by_advantage or by_kl:
@@ -212,6 +211,8 @@ class _Examiner:
         whole, cut = (probe.read(ADVANTAGES, probe.footing, mask=mask).weights[0] for mask in (None, shorter))
         if probe.is_per_token:
             form = "left to the caller"
+        elif not probe.takes_mask:
+            form = "with no mask"
         elif np.ptp(by_token) < 0.01 * by_token.max():
             form = "over tokens" if abs(whole - cut) > 0.01 * abs(whole) else "over tokens, by a fixed divisor"
         elif np.ptp(by_sequence) < 0.01 * by_sequence.max():
@@ -222,8 +223,8 @@ class _Examiner:
 
     def _overflow(self) -> None:
         probe, padding = self._probe, _OVERFLOW * ~self._real
-        if probe.is_per_token:
-            self._verdicts["non-finite"] = _CALLERS_MASK
+        if probe.why_unmasked:
+            self._verdicts["non-finite"] = probe.why_unmasked
             return
         self._verdicts["non-finite"] = None
         for name, gaps in (("old", (padding, 1e-12)), ("reference's", (0.0, -padding))):
@@ -252,7 +253,7 @@ def _variant(seen: dict[str, str]) -> str:
     if ratio == "none":
         return "REINFORCE, or GRPO with one update a rollout"
     if ratio == "per sequence, averaged" and " to " in clip:
-        return "GSPO"
+        return "GSPO, or a relative such as GMPO"
     if ratio == "per token" and ("capped" in clip or clip == "soft"):
         return "SAPO, or another soft clip" if clip == "soft" else "CISPO"
     if ratio != "per token" or " to " not in clip:

@@ -35,6 +35,7 @@ _TENSORS = {
 _NUMBERS = {r"(clip|eps(ilon)?)\w*": 0.2, r"beta|kl_\w*(coeff?|weight|beta)": 0.04}
 
 _FLAT, _TABLE, _ONE_GROUP = "flat rewards", "rewards of shape [P, G]", "one group at a time"
+_SINGLE_ACTIONS = "one action for each sample"
 
 Adapter = Callable[[Any], Any]
 
@@ -52,8 +53,8 @@ def check(function: Any, name: str, pairs: list[str], ignore: list[str]) -> Repo
     is_loss = "logp" in roles.values()
     shape, adapter = _loss_adapter(call) if is_loss else _advantage_adapter(call, roles)
     report = judged(adapter, loss_rules.examine if is_loss else advantage_rules.examine, ignore)
-    if is_loss and "mask" not in roles.values():
-        _withdraw(report, ("unsampled-token-trained", "stop-token-dropped", "non-finite"), "it takes no mask")
+    if shape == _SINGLE_ACTIONS:
+        _withdraw(report, ("unsampled-token-trained", "stop-token-dropped", "non-finite"), "it is given no padding")
     if shape == _ONE_GROUP:
         _withdraw(report, ("wrong-grouping",), "it takes one group at a time")
     given = [*(f"{key}={role}" for key, role in roles.items()), *(f"{key}={value!r}" for key, value in fixed.items())]
@@ -127,8 +128,8 @@ def _loss_adapter(call: Callable[..., Any]) -> tuple[str, Adapter]:
     shapes: list[tuple[str, Adapter]] = [
         ("advantages of shape [B]", call),
         ("advantages of shape [B, 1]", lambda b: call(b, advantages=b.advantages[:, None])),
-        ("advantages of shape [B, T]", lambda b: call(b, advantages=b.advantages[:, None].expand_as(b.mask))),
-        ("one action for each sample", lambda b: _flat(call, b)),
+        ("advantages of shape [B, T]", lambda b: call(b, advantages=b.advantages[:, None].expand_as(b.logp))),
+        (_SINGLE_ACTIONS, lambda b: _flat(call, b)),
     ]
     options = shapes + [(shape, _with_boolean_mask(adapter)) for shape, adapter in shapes]
     return _first_that_fits(options, lambda subject: LossProbe(subject).is_aligned)
@@ -142,7 +143,7 @@ def _flat(call: Callable[..., Any], batch: LossBatch) -> Any:
 
 
 def _with_boolean_mask(adapter: Adapter) -> Adapter:
-    return lambda b: adapter(LossBatch(b.logp, b.old_logp, b.ref_logp, b.advantages, b.mask > 0))
+    return lambda b: adapter(LossBatch(b.logp, b.old_logp, b.ref_logp, b.advantages, lambda: b.mask > 0))
 
 
 def _advantage_adapter(call: Callable[..., Any], roles: Mapping[str, str]) -> tuple[str, Adapter]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 from grpo_debug.check import verdicts
@@ -30,7 +31,10 @@ def unwrapped(result: Any) -> Any:
     if is_dataclass(result):
         result = {part.name: getattr(result, part.name) for part in fields(result)}
     if isinstance(result, Mapping) and result:
-        return next((result[name] for name in ("loss", "advantages") if name in result), next(iter(result.values())))
+        return next(
+            (result[name] for name in ("loss", "total_loss", "advantages") if name in result),
+            next(iter(result.values())),
+        )
     return result[0] if isinstance(result, tuple) and result else result
 
 
@@ -43,11 +47,13 @@ class Subject:
         return unwrapped(self._adapter(batch) if self.site else self._traced(batch))
 
     def _traced(self, batch: Any) -> Any:
-        """The first named function that is entered is the one that the adapter leads to."""
+        """The first named function that is given our data is the one that the adapter leads to."""
         entered: list[Site] = []
 
         def note(frame: FrameType, event: str, _: Any) -> None:
-            if event == "call" and not sites.is_hidden_file(frame.f_code.co_filename):
+            visible = event == "call" and not sites.is_hidden_file(frame.f_code.co_filename)
+            given = frame.f_locals.values() if visible else ()
+            if any(item is batch or isinstance(item, (torch.Tensor, np.ndarray, list)) for item in given):
                 entered.append(Site(((frame.f_code, 0),)))
 
         before = sys.getprofile()

@@ -29,7 +29,7 @@ class Report(model.Report):
             raise AssertionError(f"\n{self}")
 
     def __repr__(self) -> str:
-        return self._printed().export_text().rstrip()
+        return "\n".join(line.rstrip() for line in self._printed().export_text().splitlines())
 
     def _repr_html_(self) -> str:
         return self._printed().export_html(inline_styles=True, code_format=_PAGE)
