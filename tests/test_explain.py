@@ -1,5 +1,6 @@
 """The topics, their experiments, and `grpo-debug explain`."""
 
+import io
 import json
 import re
 from xml.etree import ElementTree
@@ -31,10 +32,10 @@ def test_every_claim_holds_on_five_seeds(topic):
     for drawing in re.findall(r"<svg.*?</svg>|<math.*?</math>", page):
         ElementTree.fromstring(drawing)
     assert not re.search(r"\bnan\b|src=|href=|\\[a-z]", page)
-    console = Console(width=80, record=True)
+    console = Console(width=80, file=io.StringIO())
     for figure in lessons[0].figures:
         text.show(console, figure)
-    assert "…" not in console.export_text()
+    assert "…" not in console.file.getvalue() != ""
 
 
 def test_json_repeats_for_a_seed():

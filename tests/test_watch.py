@@ -106,6 +106,7 @@ WIDE = edit(
     ),
     ("for _rollout in range(14)", "logged = []\nfor _rollout in range(2)"),
     ("split(NEW)", "split(12)"),
+    ("logits.softmax(-1)", "logits.masked_fill(logits < logits.sort().values[:, :1], -1e9).softmax(-1)"),
 )
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from typing import Annotated
 
 import typer
 
 from grpo_debug import __version__
-from grpo_debug.cli import check, drill, explain, progress, quiz, round, train
+from grpo_debug.cli import check, drill, explain, logs, progress, quiz, round, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(no_args_is_help=True)(check.check)
+app.command(no_args_is_help=True)(logs.logs)
 app.command(no_args_is_help=True)(train.train)
 app.add_typer(drill.app, name="drill")
 app.command()(explain.explain)
@@ -35,4 +38,6 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot take ρ
+        sys.stdout.reconfigure(errors="replace")
     app(prog_name="grpo-debug")

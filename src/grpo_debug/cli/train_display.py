@@ -80,7 +80,7 @@ class Display(logging.Handler):
         for sample in run.samples[-2:]:
             self._print(_sample(sample, 200))
         if out:
-            self._print(f"The model and the logs are in {out}")
+            self._print(f"The model and the logs are in {out}. Its report.html plots them.")
 
     def _print(self, line: str) -> None:
         self._console.print(Text(printable(line)), soft_wrap=True)

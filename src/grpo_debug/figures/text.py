@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from rich import table as rich_table
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from grpo_debug.figures.model import Figure, Plot, Series, Table, cell_text, heights, span
@@ -26,8 +26,16 @@ def sparkline(values: Sequence[float], low: float, high: float, width: int | Non
     return "".join(_BARS[round(min(max(x, 0), 1) * (len(_BARS) - 1))] if math.isfinite(x) else " " for x in shares)
 
 
+def trimmed(console: Console, renderable: RenderableType, widest: int = WIDEST) -> None:
+    """Tables pad their lines with spaces, which would follow them into every paste."""
+    with console.capture() as captured:
+        console.print(renderable, width=min(console.width, widest))
+    console.file.write("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    console.file.flush()
+
+
 def paragraph(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(printable(text), style), width=min(console.width, WIDEST))
+    trimmed(console, Text(printable(text), style))
 
 
 def labelled(console: Console, rows: Sequence[tuple[str, str]], style: str = "cyan") -> None:
@@ -37,7 +45,7 @@ def labelled(console: Console, rows: Sequence[tuple[str, str]], style: str = "cy
     grid.add_column(overflow="fold")
     for label, text in rows:
         grid.add_row(Text(printable(label), style), Text(printable(text)))
-    console.print(grid, width=min(console.width, WIDEST))
+    trimmed(console, grid)
 
 
 def show(console: Console, figure: Figure) -> None:
@@ -59,7 +67,7 @@ def _table(console: Console, table: Table) -> None:
         grid.add_column(Text(printable(name)), overflow="fold", min_width=min(longest, 30))
     for row in texts:
         grid.add_row(*map(Text, row))
-    console.print(grid, width=min(console.width, WIDEST + 20))
+    trimmed(console, grid, WIDEST + 20)
 
 
 def _curves(console: Console, plot: Plot) -> None:

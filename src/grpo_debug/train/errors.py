@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from grpo_debug import extras
+
 
 class TrainError(Exception):
     """Something that the user can put right. The message names the cause and the fix."""
 
 
 def missing_extra(needed_for: str, extra: str) -> TrainError:
-    return TrainError(f"{needed_for} needs the `{extra}` extra. In grpo-debug's folder, run: pip install '.[{extra}]'")
+    return TrainError(extras.missing(needed_for, extra))
 
 
 def summary(error: BaseException) -> str:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from grpo_debug import __version__, files
+from grpo_debug.figures.page import is_ours
+from grpo_debug.logs import LogError, page, readers, reading
+from grpo_debug.logs.meanings import Names
 from grpo_debug.train.errors import TrainError, missing_extra
 from grpo_debug.train.metrics import Metrics
 
-FORMAT = 1
+FORMAT, PAGE = 1, "report.html"
 LOGS = METRICS, SAMPLES, EVALUATIONS = "metrics.jsonl", "samples.jsonl", "eval.jsonl"
 _RECORD, _LOCK, _STAGING = "run.json", ".lock", ".model.partial"
 _LEFTOVERS = {_LOCK, f".{_RECORD}.partial"}  # of a run that never began
@@ -89,6 +92,15 @@ class RunFolder:
             for key, value in row.items():
                 if key != "step" and value is not None:
                     self._board.add_scalar(key if name == METRICS else f"eval/{key}", value, row["step"])
+
+    def write_page(self) -> None:
+        """What `grpo-debug logs --html` makes of the run."""
+        path = self.path / PAGE
+        if not path.exists() or is_ours(path):
+            with suppress(LogError):  # a log past its limits must not cost the run its ending
+                files.write_text(
+                    path, page.render([reading.examine(log) for log in readers.read([self.path], Names())])
+                )
 
     def save_model(self, save: Callable[[Path], None]) -> None:
         staging = self.path / _STAGING

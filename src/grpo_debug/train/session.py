@@ -157,6 +157,7 @@ class _Session:
         self._save()
         if self._folder:
             self._folder.save_model(self._task.save)
+            self._folder.write_page()
         return self._result()
 
     def _result(self) -> Result:

@@ -39,8 +39,10 @@ def describe(method: str, weights: Tensor, origin: Value, drawn: Tensor, release
         plain_logp=None if logits is None else logits.log_softmax(-1).gather(-1, chosen).flatten(),
     )
     _undo_sorting(draw, chain, chosen)
-    for value in chain if release else ():  # a long generation would otherwise keep every step's logits
-        if value.size > _LARGEST_HELD and not value.requires_grad:
+    # A long generation would otherwise keep every step's logits, and the masks and orders that shaped them.
+    since = chain[-1].time
+    for value in ancestors([origin], lambda value: value.time <= since) if release else ():
+        if value.time >= since and value.size > _LARGEST_HELD and not value.requires_grad:
             value.data = None
     return draw
 

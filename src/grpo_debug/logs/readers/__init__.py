@@ -1,0 +1,89 @@
+"""Finds out what a path holds, and reads it."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from grpo_debug.logs import LogError, log
+from grpo_debug.logs.log import Log
+from grpo_debug.logs.meanings import Names
+from grpo_debug.logs.readers import board, delimited, documents, lines
+from grpo_debug.logs.table import Table
+
+LARGEST, _HEAD = 2 << 30, 1 << 16
+_IN_A_FOLDER = ("trainer_state.json", "metrics.jsonl", "logging.jsonl", "metrics.csv")
+_FORMATS = "a run folder, trainer_state.json, TRL or verl console output, JSON Lines, CSV and TensorBoard folders"
+
+
+def read(paths: Sequence[Path], names: Names) -> list[Log]:
+    """One for each run. A Weights & Biases export may hold several, or one metric of a run that has other files."""
+    logs: list[Log] = []
+    for path in dict.fromkeys(paths):
+        for found in _read_folder(path, names) if path.is_dir() else map(log.of, _read_file(path, names)):
+            same = next((other for other in logs if other.name == found.name), None)
+            if same and found.kind == same.kind == delimited.EXPORT:
+                same.join(found)
+            else:
+                logs.append(found)
+    return logs
+
+
+def _read_folder(folder: Path, names: Names) -> Iterator[Log]:
+    numbered = [path for path in folder.glob("checkpoint-*/trainer_state.json") if path.parent.name[11:].isdecimal()]
+    latest = sorted(numbered, key=lambda path: -int(path.parent.name[11:]))
+    if file := next((path for path in [*(folder / name for name in _IN_A_FOLDER), *latest] if path.is_file()), None):
+        for found in map(log.of, _read_file(file, names)):
+            found.name = str(folder)
+            if (held_out := folder / "eval.jsonl").is_file() and held_out.stat().st_size:
+                own = log.of(next(_read_file(held_out, Names(["reward=eval_reward"]))))
+                found.metrics |= {key: metric for key, metric in own.metrics.items() if key == "eval_reward"}
+            yield found
+    elif runs := board.runs_in(folder):
+        yield from (log.of(board.read(str(run), files, names)) for run, files in runs.items())
+    else:
+        raise LogError(f"{folder} holds no log that is known by its name. Name the file; `logs` reads {_FORMATS}.")
+
+
+def _read_file(path: Path, names: Names) -> Iterator[Table]:
+    if not path.exists():
+        raise LogError(f"There is no file or folder {path}. Check the path.")
+    if not path.is_file():
+        raise LogError(f"{path} is a pipe or a device. Save what it gives to a file first.")
+    if path.stat().st_size > LARGEST:
+        raise LogError(f"{path} is over {LARGEST >> 30} GiB, the most that is read. Keep only its lines of metrics.")
+    if "tfevents" in path.name:
+        yield board.read(str(path), [path], names)
+        return
+    with _open(path) as file:
+        head = file.read(_HEAD)
+        if not head.strip():
+            raise LogError(f"{path} is empty. Has the run logged a step yet?")
+        if len(re.findall("[\0-\x06\x0e-\x1a\ufffd]", head[:4096])) > len(head[:4096]) / 10:
+            raise LogError(f"{path} is not text. Unpack it, or export it as CSV; `logs` reads {_FORMATS}.")
+        file.seek(0)
+        if documents.fits(head):
+            tables = [documents.read(file, Table(str(path), "JSON", names))]
+        elif layout := delimited.layout_of(head, names):
+            tables = delimited.read(file, layout, str(path), names)
+        else:
+            tables = [
+                lines.read(
+                    file, Table(str(path), "JSON Lines" if head.lstrip()[:2] == '{"' else "console output", names)
+                )
+            ]
+    for table in tables:
+        table.flush()
+    if not any(table.rows for table in tables):
+        raise LogError(f"{path} holds no row of metrics. Has the run logged a step yet? `logs` reads {_FORMATS}.")
+    yield from tables
+
+
+def _open(path: Path) -> TextIO:
+    """PowerShell saves a console's output as UTF-16. A carriage return, as a progress bar writes, ends a line."""
+    with path.open("rb") as file:
+        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return path.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="replace")

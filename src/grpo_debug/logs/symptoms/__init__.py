@@ -1,0 +1,5 @@
+"""Each symptom is a small function of a log, beside the checks that can cause it."""
+
+from grpo_debug.logs.symptoms import policy, rewards, updates
+
+SYMPTOMS = {symptom.id: symptom for module in (updates, rewards, policy) for symptom in module.SYMPTOMS}
