@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import torch
 
 from grpo_debug.check import verdicts
 from grpo_debug.check.analysis import averaging, groups, ties
@@ -47,7 +48,23 @@ def _sampler(run: Run) -> str:
     return words + (", from a copy of the policy" if copied else "")
 
 
+def _has_peers() -> bool:
+    return (
+        torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+        and torch.distributed.get_world_size() > 1
+    )
+
+
+def _averaging(run: Run) -> str:
+    form = averaging.of(run.typical).form
+    return "over tokens, by a fixed divisor or by all processes' count" if _has_peers() and "fixed" in form else form
+
+
 def _group_size(run: Run) -> str:
+    centring = run.typical.structure.advantages[0].centring
+    if _has_peers() and centring and centring.rewards.size > centring.average.size > 1:  # a group may span processes
+        return str(centring.rewards.size // centring.average.size)
     sizes = [found.size for rollout in run.rollouts if (found := groups.of(rollout)).size]
     return str(max(sizes)) if sizes else "unknown"
 
@@ -114,7 +131,7 @@ _PARTS: dict[str, Callable[[Run], str]] = {
     "ratio": _ratio,
     "clip": _clip,
     "kl": _kl,
-    "averaging": lambda run: averaging.of(run.typical).form,
+    "averaging": _averaging,
     "updates_per_rollout": _updates,
 }
 

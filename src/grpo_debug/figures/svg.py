@@ -56,7 +56,10 @@ def figure(plot: Plot) -> str:
     left, right = span([*xs, *(x for x, _ in plot.marks)])
     low, high = span(heights(plot, [y for s in plot.series for y in (*s.y, *s.low, *s.high)]))
     margin = high / 20 - low / 20
-    low, high = max(low - margin, -1e300), min(high + margin, 1e300)
+    low, high = (
+        max(low - margin, -1e300),
+        min(high + margin * (1 + 2 * min(len(plot.marks), 3)), 1e300),
+    )  # with room for labels
     floor = _HEIGHT - _BOTTOM
 
     def across(x: float) -> float:

@@ -15,7 +15,7 @@ from grpo_debug.logs.log import Metric
 from grpo_debug.logs.meanings import MEANINGS
 from grpo_debug.logs.reading import Reading
 
-_POINTS = 125
+_POINTS = 60
 _WIDE_RANGED = ("grad_norm", "kl", "ratio", "sampler_gap")
 _STYLE = """
 .finding { border-left: 4px solid #0072b2; padding: .1em .9em; margin: .7em 0; break-inside: avoid }
@@ -72,10 +72,15 @@ def _verdict(run: Reading, heading: str) -> str:
     )
 
 
+def _headline(run: Reading) -> str:
+    found = dict.fromkeys(symptom.id for symptom, sighting in run.findings if sighting.level != "note")
+    return readings.summary(run) + f" Found: {', '.join(found)}; see below the plots." * bool(found)
+
+
 def render(runs: Sequence[Reading]) -> str:
     headings = [f"Run {number}: " * (len(runs) > 1) + run.log.name for number, run in enumerate(runs, 1)]
     overview = "".join(
-        f"<li><b>{escape(name)}</b>: {readings.summary(run)}</li>" for name, run in zip(headings, runs, strict=True)
+        f"<li><b>{escape(name)}</b>: {_headline(run)}</li>" for name, run in zip(headings, runs, strict=True)
     )
     body = (
         f"<h1>Is this run healthy?</h1><ul>{overview}</ul><p>{readings.CAVEAT} A dashed line marks where a symptom "

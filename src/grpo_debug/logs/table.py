@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from grpo_debug.logs.meanings import Names
 
 Array = np.ndarray[Any, Any]
 MOST_ROWS, MOST_NUMBERS, MOST_COLUMNS = 2_000_000, 30_000_000, 200
-BATCH = 4096
+BATCH = 512  # rows: more would wake the garbage collector
 _ABSENT = -1.2345678e300  # NaN cannot stand for it: a NaN in a log is a finding
 _BLANKS = {"", "-", "--", "null", "none", "n/a", "na", "#n/a"}
 _MOST_UNKNOWN = 200
@@ -29,7 +31,8 @@ def number(value: Any, decimal_comma: bool = False) -> float | None:
             return float(value)
         except (TypeError, OverflowError):
             raise ValueError from None
-    text = re.sub(r"[\s']", "", value.lower()).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"[\s']", "", unicodedata.normalize("NFKC", value).lower()).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"^\((.+)\)$|^(.+\d)-$", r"-\1\2", text)  # as a spreadsheet may write a negative
     if text in _BLANKS:
         return None
     text = re.sub(r"^(\d+)/\d+$", r"\1", text)  # ms-swift's "300/1296"
@@ -87,10 +90,10 @@ class Table:
 
     def _as_numbers(self, key: str, cells: Sequence[Any]) -> Array:
         if not self.decimal_comma:
-            try:
-                return np.array([_ABSENT if cell is None or cell == "" else float(cell) for cell in cells])
-            except (ValueError, TypeError, OverflowError):
-                pass
+            with suppress(ValueError, TypeError, OverflowError):
+                if None in cells or "" in cells:
+                    return np.array([_ABSENT if cell is None or cell == "" else float(cell) for cell in cells])
+                return np.fromiter(map(float, cells), float, len(cells))
         values = np.full(len(cells), _ABSENT)
         for position, cell in enumerate(cells):
             try:

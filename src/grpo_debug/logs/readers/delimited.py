@@ -52,6 +52,9 @@ def layout_of(head: str, names: Names) -> Layout | None:
                 for r in rows
                 for c in r
             )
+            cells = "\n".join(cell for row in rows for cell in row)
+            # "1,234" could be either. With no decimal point anywhere, it is not a thousand in a table of metrics.
+            commas |= bool(re.search(r"\d,\d", cells)) and not re.search(r"\d\.\d", cells)
             found = (known, len(header)), Layout(delimiter, titles, commas)
             best = found if best is None or found[0] > best[0] else best
     return best[1] if best else None

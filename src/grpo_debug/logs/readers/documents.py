@@ -15,9 +15,7 @@ _BETWEEN = re.compile(r"[\s,]*")
 
 
 def fits(head: str) -> bool:
-    return bool(
-        re.match(r'\s*(\[\s*\{\s*"|\{[ \t]*\n\s*")', head) or (head.lstrip()[0] == "{" and _HISTORY.search(head))
-    )
+    return bool(re.match(r'\s*(\[\s*\{\s*"|\{[ \t]*\n\s*")', head) or _HISTORY.search(head))
 
 
 def flattened(row: dict[str, Any], prefix: str = "") -> dict[str, Any]:
