@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from grpo_debug.check.capture import recorder, sites
+from grpo_debug.check.capture.python_ops import HIDES_SUBSCRIPTS
 from grpo_debug.check.report.readable import Report
 from grpo_debug.check.request import DEFAULT_ROLLOUTS, Request
 from grpo_debug.check.rules import known_ids
@@ -54,6 +55,10 @@ def watch(*, on_policy: bool = False, rollouts: int = DEFAULT_ROLLOUTS, ignore: 
         vars(report).update(vars(found), is_pending=False)
         if found.recognised.get("advantage") == "no centring seen":
             report.remarks.append(_NO_REWRITING)
+        if HIDES_SUBSCRIPTS:
+            report.remarks.append(
+                "This torch hides indexing from `watch`. `grpo-debug check`, or a newer torch, sees more."
+            )
 
 
 def _eagerly() -> AbstractContextManager[Any]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from grpo_debug.check.capture import draws, kinds, sites
 from grpo_debug.check.capture.picks import argument
@@ -158,7 +159,42 @@ class _Indexed:
         _run("setitem", operator.setitem, (self._array, key, entries), {}, in_place=True)
 
 
+class _IndexedTensor:
+    """Shows a subscript to the function mode, for a torch that does not do so itself."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, key: Any) -> Any:
+        if not has_torch_function((self._tensor,)):
+            return self._tensor[key]
+        return handle_torch_function(Tensor.__getitem__, (self._tensor,), self._tensor, key)
+
+    def __setitem__(self, key: Any, entries: Any) -> None:
+        self._tensor[key] = entries
+
+
+def _hides_subscripts() -> bool:
+    """torch 2.3 shows a function mode no `x[0]`, and no `x[rows]`."""
+    seen = []
+
+    class Witness(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    rows = torch.zeros(1, dtype=torch.long, device="cpu")
+    with Witness():
+        rows[rows], rows[0]
+    return len(seen) < 2
+
+
+HIDES_SUBSCRIPTS = _hides_subscripts()
+
+
 def indexed(container: Any) -> Any:
+    if HIDES_SUBSCRIPTS and isinstance(container, Tensor):
+        return _IndexedTensor(container)
     return _Indexed(container) if type(container) is np.ndarray else container
 
 
