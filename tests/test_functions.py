@@ -65,6 +65,8 @@ def found(report):
         ("objective-sign", [("return (", "return -(")]),
         ("advantage-misaligned", [("advantages[:, None]", "advantages")]),
         ("advantage-misaligned", [("advantages[:, None]", "advantages[:, None, None]")]),
+        ("advantage-misaligned", [("advantages[:, None]", "advantages.roll(2)[:, None]")]),
+        ("wrong-old-policy", [("logp - old_logp", "logp - ref_logp")]),
         ("no-update", [("(logp - old_logp)", "(logp.detach() - old_logp)")]),
         (
             "unsampled-token-trained",
@@ -75,7 +77,7 @@ def found(report):
         ("kl-no-effect", [("gap.exp() - gap - 1", "-gap")]),
         ("kl-no-effect", [("(ref_logp - logp)", "(ref_logp - logp.detach())")]),
         ("kl-to-old", [("ref_logp - logp", "old_logp - logp")]),
-        ("non-finite", [("(logp - old_logp) * mask", "logp - old_logp")]),
+        ("broken-clip", [("1 + clip) * gain)", "1 + clip))")]),
     ],
 )
 def test_a_faulty_loss_gets_its_finding_and_no_other(check, edits):
@@ -102,6 +104,11 @@ def test_a_correct_loss_is_named(preset, variant, clip):
     report.assert_clean("warning")
     assert [report.recognised[part] for part in ("variant", "clip", "kl")] == [variant, clip, "k3, coefficient 0.05"]
     assert len(report.passed) + len(report.not_checked) == 38
+
+
+def test_an_overflow_on_padding_is_a_note_and_a_plain_function_needs_no_adapter():
+    report = grpo_debug.check_loss(defined(edit(LOSS, ("(logp - old_logp) * mask", "logp - old_logp")), "loss"))
+    assert [(finding.check, finding.level) for finding in report.findings] == [("non-finite", "note")]
 
 
 def test_losses_of_other_shapes_are_not_faulted():
@@ -196,3 +203,19 @@ def test_the_command(tmp_path):
     assert (done.returncode, finding["check"], finding["location"]["line"]) == (1, "broken-clip", 4)
     refused = run_command(tmp_path, "check", "mine.py:other")
     assert (refused.returncode, "what to pass as model, batch" in refused.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("G = 6" + ADVANTAGES.replace("(rewards, group_size)", "(rewards)").replace("group_size", "G"), "advantages"),
+        (
+            edit(LOSS, ("return (tokens * mask).sum() / mask.sum()", "return {'a': gap.sum(), 'b': tokens.sum()}")),
+            "loss",
+        ),
+    ],
+    ids=["its own group size", "a record with no loss"],
+)
+def test_a_guess_of_ours_is_never_its_error(tmp_path, source, name):
+    report = by_name(tmp_path, source, name)
+    assert (report.findings, report.exit_status, "adapter" in report.crash.error) == ([], 2, True)

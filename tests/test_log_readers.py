@@ -69,6 +69,10 @@ FILES = {
         textwrap.fill(line, 40, break_on_hyphens=False) for line in PLAIN_VERL.splitlines()
     ),
     "openrlhf": "".join(f"Global step {r['step']}: {{'reward': {r['reward']}, 'kl': 1e-05}}\n" for r in ROWS),
+    "print with spaces": "".join(
+        f"[step {r['step']}/80] mean reward {r['reward']} | KL 1e-05\nstep {r['step']}  held-out reward 9\n"
+        for r in ROWS
+    ),
     "print": "".join(f"[12:00:01] step={r['step']}, reward={r['reward']}, kl=1e-05\n" for r in ROWS),
 }
 

@@ -53,6 +53,7 @@ def result(path, *flags, status=0):
 PLANTED = [
     ("non-finite", "error", "loss", np.nan),
     ("non-finite", "warning", "grad_norm", lambda old: np.where(STEP == 120, np.inf, old)),
+    ("non-finite", "warning", "loss", None),
     ("no-signal", "note", "frac_reward_zero_std", 1.0),
     ("dead-reward", "warning", "rewards/format/mean", lambda old: 0 * old),
     ("reward-collapse", "error", "reward", lambda old: np.where(LATE, old / 10, old)),
@@ -63,6 +64,7 @@ PLANTED = [
     ("kl-blow-up", "warning", "kl", lambda old: np.where(STEP == 120, 500, old)),
     ("negative-kl", "warning", "kl", -0.3),
     ("ratio-not-one", "error", "ratio", lambda old: old / 2),
+    ("ratio-not-one", "warning", "ratio", 40.0),
     ("clip-saturation", "warning", "clip_ratio/region_mean", 0.6),
     ("truncation", "warning", "completions/clipped_ratio", 0.8),
     ("length-drift", "note", "completions/mean_length", 20.0),
@@ -89,7 +91,7 @@ def test_a_symptom_is_found_where_it_began_and_no_other(tmp_path, symptom, level
     columns[column] = change(columns[column]) if callable(change) else np.where(LATE, change, columns[column])
     found = result(write(tmp_path / "log", columns), status=int(level == "error"))["findings"]
     assert [(x["symptom"], x["level"], x["metric"]) for x in found] == [(symptom, level, column)]
-    assert found[0]["step"] == (1 if symptom in FROM_THE_START else 120)
+    assert found[0]["step"] == (1 if symptom in FROM_THE_START and callable(change) else 120)
 
 
 def test_noise_raises_no_alarm_and_what_looks_odd_is_called_fine(tmp_path):
@@ -105,6 +107,19 @@ def test_sparse_rewards_are_not_a_collapse(tmp_path):
     for seed in range(60):
         rewards = np.random.default_rng(seed).binomial(1, [0.01, 0.1, 0.5][seed % 3], 200) * 1.0
         assert result(write(tmp_path / "log", {"reward": rewards}))["exit_status"] == 0
+
+
+def test_a_reward_that_falls_is_no_good_news_and_one_that_rises_to_0_is_no_collapse(tmp_path):
+    scatter = healthy()["reward"] - 0.2 - STEP / 400
+    falling = result(write(tmp_path / "log", {"reward": np.where(STEP == 1, 0.1, 0.9 - STEP / 700) + scatter / 4}))
+    assert ([x["symptom"] for x in falling["findings"]], falling["runs"][0]["fine"]) == (["reward-plateau"], [])
+    rising = np.minimum(STEP / 100 - 1, -0.01) - 0.02 * (STEP > 170) + scatter / 40
+    assert "It learns" in result(write(tmp_path / "log", {"reward": rising}))["runs"][0]["fine"][0]
+
+
+def test_a_spread_over_the_batch_does_not_rule_out_ties(tmp_path):
+    (run,) = result(write(tmp_path / "log", {"reward": 0.5 + 0.1 * (STEP % 2), "reward_std": 0.5 + 0 * STEP}))["runs"]
+    assert "no-signal" in [entry["symptom"] for entry in run["not_checked"]]
 
 
 def test_a_log_of_the_loss_alone_is_not_all_clear(tmp_path):

@@ -6,7 +6,7 @@ import subprocess
 from harness import ROOT, TORCHRUN, edit, run_command
 
 from grpo_debug.check import processes
-from grpo_debug.check.model import Crash, NotChecked, Report
+from grpo_debug.check.model import NO_LOSS, Crash, NotChecked, Report
 
 SAME_SEED = edit(
     (ROOT / "tests/cases/copier/trainer.py").read_text(),
@@ -57,3 +57,12 @@ def test_a_check_passes_only_if_it_does_everywhere_and_the_first_crash_is_shown(
         ]
     )
     assert (merged.passed, merged.not_checked[0].check, merged.crash.error) == (["kl-sign"], "no-update", "the cause")
+
+
+def test_a_process_that_could_not_be_read_is_not_clean():
+    def merged(reason):
+        other = Report("a", "finished", not_checked=[NotChecked("kl-sign", reason)])
+        return processes.merge([Report("a", "stopped", 3, passed=["kl-sign"]), other])
+
+    assert (merged("the checker failed here").exit_status, merged(NO_LOSS).exit_status) == (3, 0)
+    assert "In 1 of the processes" in merged(NO_LOSS).remarks[0]

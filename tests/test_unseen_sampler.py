@@ -38,6 +38,8 @@ def test_all_but_the_sampling_checks_still_run(tmp_path):
         ("broken-clip", [("torch.min", "torch.max")]),
         ("ratio-not-exp", [("(new - old[rows]).exp()", "new - old[rows]")]),
         ("old-logprob-recomputed", [("old[rows]", "new.detach()")]),
+        ("broken-clip", [("1 + CLIP) * gain)", "1 + CLIP))")]),
+        ("wrong-old-policy", [("old = score(actor, ids)", "old = torch.tensor((1.3 * score(actor, ids)).tolist())")]),
         ("kl-sign", [("BETA * kl -", "-BETA * kl -")]),
         ("kl-to-old", [("anchor[rows]", "old[rows]")]),
         ("stale-gradients", [("        optimizer.zero_grad()\n", "")]),
@@ -53,3 +55,32 @@ def test_a_fault_is_found_and_no_other(tmp_path, check, edits):
 def test_supervised_training_is_still_nothing_to_judge(tmp_path):
     source = edit(UNSEEN, ("BETA * kl - surrogate", "-new * torch.rand(len(new), 1)"))
     assert check_source(tmp_path, source).exit_status == 3
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        ("    rewards =", "    speak(actor, prompts[:2])\n    rewards ="),
+        ("for _rollout", "speak(actor, torch.tensor([[2, 3]]))\nfor _rollout"),
+    ],
+    ids=["every rollout", "once"],
+)
+def test_a_sample_that_is_drawn_only_to_be_printed_changes_nothing(tmp_path, printed):
+    report = check_source(tmp_path, edit(UNSEEN, printed))
+    assert ([finding.check for finding in report.findings], report.rollouts) == (["update-within-batch"], 3)
+    assert report.passed == [check for check, rule in RULES.items() if not rule.needs_draws]
+
+
+@pytest.mark.parametrize(("averaged", "faults"), [("group", []), ("everyone", ["wrong-grouping"])])
+def test_advantages_made_from_floats(tmp_path, averaged, faults):
+    start, end = UNSEEN.index("    rewards = "), UNSEEN.index("    with torch.no_grad():\n        old")
+    floats = f"""    everyone, advantages = [earn(row) for row in ids.tolist()], []
+    for first in range(0, len(everyone), GROUP):
+        group = everyone[first : first + GROUP]
+        mean = statistics.fmean({averaged})
+        advantages += [reward - mean for reward in group]
+    advantages = torch.tensor(advantages)[:, None]
+"""
+    report = check_source(tmp_path, "import statistics\n" + UNSEEN[:start] + floats + UNSEEN[end:])
+    assert [finding.check for finding in report.findings if finding.level != "note"] == faults
+    assert report.recognised["updates_per_rollout"] == "2"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from grpo_debug.check import verdicts
 from grpo_debug.check.capture import recorder, sites
 from grpo_debug.check.capture.python_ops import HIDES_SUBSCRIPTS
 from grpo_debug.check.report.readable import Report
@@ -48,6 +49,11 @@ def watch(*, on_policy: bool = False, rollouts: int = DEFAULT_ROLLOUTS, ignore: 
     finally:
         if has_enough:
             found = watching.report("stopped")
+            if isinstance(failure, Exception):
+                found.ending, found.crash = (
+                    "crashed",
+                    verdicts.crash(failure, sites.of_traceback(failure.__traceback__)),
+                )
         elif failure is None:
             found = watching.report("finished")
         else:

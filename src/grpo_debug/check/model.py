@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
+from grpo_debug.outcomes import CLEAN, ERRORS_FOUND, FAILED, INTERRUPTED, NOTHING_TO_JUDGE, Level, fails
+
 SCHEMA = 1
+NO_LOSS = "no policy-gradient loss was seen"
 
-Level = Literal["error", "warning", "note"]
-LEVELS: tuple[Level, ...] = ("error", "warning", "note")
 Ending = Literal["stopped", "finished", "crashed", "timed-out", "interrupted"]
-
-CLEAN, ERRORS_FOUND, FAILED, NOTHING_TO_JUDGE, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 @dataclass(frozen=True)
@@ -124,11 +123,7 @@ class Report:
 
     @property
     def was_judged(self) -> bool:
-        return bool(self.rollouts or (self.is_function and (self.passed or self.findings)))
-
-    @property
-    def failures(self) -> list[Finding]:
-        return [found for found in self.findings if LEVELS.index(found.level) <= LEVELS.index(self.fail_on)]
+        return bool((self.rollouts or self.is_function) and (self.passed or self.findings))
 
     @property
     def exit_status(self) -> int:
@@ -136,7 +131,7 @@ class Report:
             return INTERRUPTED
         if self.ending == "crashed" and not (self.crash and self.crash.explained_by):
             return FAILED
-        if self.failures:
+        if fails((finding.level for finding in self.findings), self.fail_on):
             return ERRORS_FOUND
         if self.ending in ("crashed", "timed-out"):
             return FAILED

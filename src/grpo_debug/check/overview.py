@@ -65,6 +65,8 @@ def _group_size(run: Run) -> str:
     centring = run.typical.structure.advantages[0].centring
     if _has_peers() and centring and centring.rewards.size > centring.average.size > 1:  # a group may span processes
         return str(centring.rewards.size // centring.average.size)
+    if run.is_unseen and not centring:
+        return "unknown"
     sizes = [found.size for rollout in run.rollouts if (found := groups.of(rollout)).size]
     return str(max(sizes)) if sizes else "unknown"
 
@@ -121,6 +123,8 @@ def _kl(run: Run) -> str:
 
 
 def _updates(run: Run) -> str:
+    if run.is_unseen and run.typical.structure.guessed:
+        return "unknown"
     return str(Counter(rollout.update_count for rollout in run.rollouts).most_common(1)[0][0])
 
 
@@ -184,7 +188,9 @@ def _trace(run: Run, report: Report) -> RatioTrace:
         cause = "rounding" if before else "none"
     else:
         lag = "the sampling copy lags behind the policy" if any(r.sampler_lags for r in run.rollouts) else "unknown"
-        cause = ", ".join(causes) or ("the sampler is out of sight" if run.is_unseen else lag)
+        cause = ", ".join(causes) or (
+            "unknown: the sampler is out of sight, and may be some steps behind" if run.is_unseen else lag
+        )
     steps = [step for update in run.updates for step in update.steps_since_draw[:1]]
     step = next(iter(verdicts.locate([(steps[0].site, "")])), None) if steps else None
     added = None if after is None else float(f"{max(after - (before or 0.0), 0.0):.6g}")

@@ -17,8 +17,9 @@ import psutil
 
 from grpo_debug import files
 from grpo_debug.check import runner
-from grpo_debug.check.model import LEVELS, Finding, NotChecked, Report
+from grpo_debug.check.model import NO_LOSS, Finding, NotChecked, Report
 from grpo_debug.check.request import RefusalError, Request
+from grpo_debug.outcomes import LEVELS
 
 _SURPRISE_NEEDED, _MOSTLY = math.log(1e9), 0.9
 _ENDINGS = ("interrupted", "crashed", "timed-out", "stopped", "finished")  # the first that any process had counts
@@ -91,8 +92,10 @@ def merge(reports: list[Report]) -> Report:
         findings.setdefault(finding.check, finding)
     hidden = {symptom for finding in findings.values() for symptom in finding.symptoms}
     judged = [report for report in reports if report.rollouts] or reports
-    # A check has passed only if it did in every process that trained.
-    reasons = {entry.check: entry.reason for report in judged[::-1] for entry in report.not_checked}
+    # A check has passed only if it did in every process that trained, or whose training could not be read.
+    doubtful = [report for report in reports if report.rollouts or any(x.reason != NO_LOSS for x in report.not_checked)]
+    reasons = {entry.check: entry.reason for report in (doubtful or reports)[::-1] for entry in report.not_checked}
+    idle = [f"In {len(reports) - len(judged)} of the processes, {NO_LOSS}."] * (len(judged) < len(reports))
     ending = min((report.ending for report in reports), key=_ENDINGS.index)
     return replace(
         judged[0],
@@ -101,7 +104,7 @@ def merge(reports: list[Report]) -> Report:
         passed=[check for check in judged[0].passed if check not in {*findings, *reasons, *hidden}],
         not_checked=[NotChecked(check, reason) for check, reason in reasons.items() if check not in findings],
         crash=next((report.crash for report in reports if report.ending == ending), None),
-        remarks=list(dict.fromkeys(remark for report in reports for remark in report.remarks)),
+        remarks=[*idle, *dict.fromkeys(remark for report in judged for remark in report.remarks)],
         processes=len(reports),
     )
 

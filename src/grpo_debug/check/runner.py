@@ -124,6 +124,8 @@ def _require_script(path: Path) -> None:
         raise RefusalError(f"{path} is a folder. Name the script in it, or run a package with `-m NAME`.")
     if not path.exists():
         raise RefusalError(f"There is no file {path}. Check the path, or run a module with `-m NAME`.")
+    if path.suffix in (".json", ".jsonl", ".csv", ".log"):
+        raise RefusalError(f"{path} is not a script. To read a run's metrics: grpo-debug logs {path}")
     if not os.access(path, os.R_OK):
         raise RefusalError(f"{path} cannot be read. Check its permissions.")
     if path.suffix == ".ipynb":

@@ -22,7 +22,7 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 def read(start: Path) -> dict[str, Any]:
     """From the nearest file, in `start` or above it, that has the table."""
-    for path in (folder / "pyproject.toml" for folder in (start.absolute(), *start.absolute().parents)):
+    for path in (folder / "pyproject.toml" for folder in (start.resolve(), *start.resolve().parents)):
         if path.is_file() and (table := _table(path)) is not None:
             return {
                 name: _checked(path, name, value) for key, value in table.items() for name in [key.replace("_", "-")]

@@ -16,9 +16,10 @@ from grpo_debug.check.analysis.replay import UnknownError
 from grpo_debug.check.analysis.run import Run
 from grpo_debug.check.capture.sites import Site, is_checker_file
 from grpo_debug.check.capture.tape import Value
-from grpo_debug.check.model import LEVELS, Crash, Finding, Location, NotChecked, Report
+from grpo_debug.check.model import Crash, Finding, Location, NotChecked, Report
 from grpo_debug.check.rules import RULES, library_settings
 from grpo_debug.check.rules.base import Fault, Place, Rule, require_rollout
+from grpo_debug.outcomes import LEVELS
 
 STRICT = "GRPO_DEBUG_STRICT"  # set it to see the traceback of a fault in the checker itself
 _IGNORE_COMMENT = re.compile(r"#\s*grpo-debug:\s*ignore\[([^\]]*)\]")
@@ -69,7 +70,7 @@ def enter(
     for check, verdict in verdicts.items():
         cause = causes[check]
         found = finding(RULES[check], verdict, report.script) if isinstance(verdict, Fault) and not cause else None
-        if check in ignore or (found and heed_comments and _silenced(found)):
+        if check in ignore or (found and heed_comments and is_silenced(found)):
             report.ignored.append(check)
             report.not_checked.append(NotChecked(check, "ignored, as asked"))
         elif found:
@@ -138,7 +139,7 @@ def _plain(item: Any) -> Any:
     return item
 
 
-def _silenced(finding: Finding) -> bool:
+def is_silenced(finding: Finding) -> bool:
     comments = (
         _IGNORE_COMMENT.search(linecache.getline(place.file, place.line))
         for place in (finding.location, *finding.related)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from grpo_debug.check import overview, verdicts
-from grpo_debug.check.analysis import episodes, failures
+from grpo_debug.check.analysis import episodes, failures, rollouts
 from grpo_debug.check.analysis.replay import neutral_torch
 from grpo_debug.check.analysis.run import Run
 from grpo_debug.check.capture import sites
@@ -28,17 +28,23 @@ class Watch:
         self._waited_for: str | None = None
         self._episodes: list[list[Episode]] = []
         self._verdict: Report | None = None  # set once the script is only being followed
-        self.recorder = Recorder(self._end_period)
+        self.recorder = Recorder(self._end_period, self._doubt_draws)
 
     def _add(self, period: Period) -> None:
         try:
             if self._verdict is None:
-                self._run.add(period)
+                rollouts.add(self._run, period)
+                self.recorder.ignores_draws |= self._run.has_other_draws
             if self._request.follow and period.draws:
                 rollout = next((found for found in self._run.rollouts if found.period is period), None)
                 self._episodes.append(episodes.of(period, rollout))
         except Exception as error:
             self._run.unreadable = verdicts.excuse(error)
+
+    def _doubt_draws(self, period: Period) -> None:
+        with neutral_torch():
+            if rollouts.trains_on_other_samples(self._run, period):
+                period.draws, self.recorder.ignores_draws = [], True
 
     def _end_period(self, period: Period) -> None:
         with neutral_torch():
@@ -103,7 +109,8 @@ class Watch:
             if not calls:
                 return None
             rule, fault = RULES["degenerate-group"], sampling.shared_between_processes(self._run)
-            return Draws(calls, verdicts.finding(rule, fault, self._request.target))
+            found = verdicts.finding(rule, fault, self._request.target)
+            return None if verdicts.is_silenced(found) else Draws(calls, found)
         except Exception as error:
             verdicts.excuse(error)
             return None
@@ -120,6 +127,10 @@ class Watch:
         remarks = [
             f"Part of the run was not recorded: {verdicts.excuse(fault)}." for fault in self.recorder.faults.values()
         ]
+        if self._run.unreadable and report.rollouts:
+            remarks.append(f"Part of the run was not judged: {self._run.unreadable}.")
+        if self.recorder.ignores_draws:
+            remarks.append("The draws that were seen are not the samples that are trained on.")
         if self.recorder.compiled:
             remarks.append("`torch.compile` was turned off, as compiled code hides its operations. It ran eagerly.")
         if self._waited_for and report.rollouts > self._request.rollouts:

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from rich.console import Console
 from rich.text import Text
 
-from grpo_debug.cli import records, terminal
+from grpo_debug.cli import terminal
 from grpo_debug.figures import text
 from grpo_debug.learn.answers import LETTERS, Choice, Formula, Words
 from grpo_debug.learn.expression import UnclearError
+from grpo_debug.learn.progress import opened_if_possible
 from grpo_debug.learn.questions.base import Entry, Question
 from grpo_debug.learn.quiz import Quiz
 from grpo_debug.safe_text import printable
@@ -126,7 +127,7 @@ class Dialogue:
         # A topic that was missed in this sitting stays due: the answer has only just been shown.
         schedule = all(answer.right for answer in answers if answer.topic == entry.topic)
         answers.append(Answer(entry.id, entry.topic, entry.kind, right, self_rated, is_follow_up))
-        with records.progress() as progress:
+        with opened_if_possible(terminal.warn) as progress:
             progress.note("topics", entry.topic, right, self_rated, schedule)
             others = [name for name in progress.missed_questions if name != entry.id]
             progress.missed_questions = others if right else [*others, entry.id]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import random
 import shlex
 import time
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from grpo_debug.cli import records, terminal
+from grpo_debug.cli import terminal
 from grpo_debug.cli.terminal import Format, FormatOption
 from grpo_debug.drill import DEFAULT_TIMEOUT, RECORD
 from grpo_debug.drill.errors import DrillError
@@ -41,10 +40,6 @@ Notebook = Annotated[bool, typer.Option("--notebook", help="Write train.ipynb, n
 Timeout = Annotated[float, typer.Option(min=1, help="Seconds before the script is taken to hang.")]
 
 
-def any_seed(seed: int | None) -> int:
-    return random.randrange(100_000) if seed is None else seed
-
-
 def _announce(drill: Drill) -> None:
     from grpo_debug.drill.sheet import MINUTES, SHEET
 
@@ -54,28 +49,15 @@ def _announce(drill: Drill) -> None:
     )
 
 
-def deal_into(folder: Path, seed: int | None, bugs: str | None, level: Level | None, notebook: bool) -> Drill:
-    from grpo_debug.drill import catalogue, deal, history
-    from grpo_debug.drill.folder import Drill
-
-    checks, name = deal.parse_bugs(bugs) if bugs is not None else [], level and level.value
-    if seed is None and not checks:
-        with records.progress() as progress:
-            checks = [] if level or progress.drills else list(catalogue.CLASSIC)
-        seed = history.seed_with(progress.due("bugs"), name, any_seed(None))
-    drill = Drill.create(folder, deal.deal(any_seed(seed), name, checks), notebook)
-    with records.progress() as progress:
-        history.note_dealt(progress, drill)
-    return drill
-
-
 @app.command()
 def new(
     folder: NewFolder, seed: Seed = None, bugs: Bugs = None, level: Difficulty = None, notebook: Notebook = False
 ) -> None:
     """Deal a trainer with three silent bugs. Your first is the classic one; later ones bring back what you missed."""
+    from grpo_debug.drill import practice
+
     with terminal.explained(DrillError):
-        _announce(deal_into(folder, seed, bugs, level, notebook))
+        _announce(practice.begin(folder, seed, bugs, level and level.value, notebook, terminal.warn))
 
 
 @app.command()
@@ -85,35 +67,14 @@ def scratch(folder: NewFolder, seed: Seed = None, notebook: Notebook = False) ->
     from grpo_debug.drill.folder import Drill
 
     with terminal.explained(DrillError):
-        _announce(Drill.create(folder, deal.scratch(any_seed(seed)), notebook))
+        _announce(Drill.create(folder, deal.scratch(deal.any_seed(seed)), notebook))
 
 
 def graded(drill: Drill, timeout: float = DEFAULT_TIMEOUT) -> Grade:
-    """Grades the work, and records what is fixed."""
-    from grpo_debug.drill import grader
+    from grpo_debug.drill import practice
 
-    work = drill.work()
     with terminal.waiting("Running your script…"):
-        result = grader.grade(drill.key, work.source, None if work.places else drill.file, work.name_line, timeout)
-    with drill.recording() as progress:
-        progress.solved = progress.solved or (time.time() if result.passed else None)
-    _note(drill, result, is_over=False)
-    return result
-
-
-def _note(drill: Drill, result: Grade | None, is_over: bool) -> None:
-    from grpo_debug.drill import history
-
-    fixed = [check for check, is_fixed in result.fixed.items() if is_fixed] if result else []
-    with records.progress() as progress:
-        history.note_outcome(progress, drill, fixed, is_over)
-
-
-def give_up(drill: Drill, result: Grade | None = None) -> None:
-    """For when the bugs are about to be named."""
-    with drill.recording() as progress:
-        progress.solution_seen |= not progress.solved
-    _note(drill, result, is_over=True)
+        return practice.grade(drill, terminal.warn, timeout)
 
 
 @app.command()
@@ -164,23 +125,14 @@ def hint(folder: Folder = Path(), timeout: Timeout = DEFAULT_TIMEOUT) -> None:
 
 def hint_for(drill: Drill, timeout: float = DEFAULT_TIMEOUT) -> None:
     from grpo_debug.cli import drill_display as display
-    from grpo_debug.drill import hints
+    from grpo_debug.drill import practice
 
-    name, ladder = "scratch", hints.FROM_SCRATCH
-    if drill.key.bugs:
-        result = graded(drill, timeout)
-        left = {str(n): bug for n, bug in enumerate(drill.key.bugs, 1) if bug.check in result.still_there}
-        if not left:
-            display.grade(drill, result)
-            return terminal.line(
-                "No hint was used: " + ("mend the above first." if result.problems else "no bug is left.")
-            )
-        # Stay with the bug that has had hints; otherwise begin with the easiest.
-        name = min(left, key=lambda n: (-drill.progress.hints.get(n, 0), left[n].difficulty))
-        ladder = hints.ladder(drill.key, left[name], drill.work())
-    with drill.recording() as progress:
-        rungs = progress.hints[name] = min(progress.hints.get(name, 0) + 1, len(ladder))
-    display.hints(drill, name, ladder[:rungs], len(ladder))
+    with terminal.waiting("Running your script…"):
+        found = practice.hint(drill, terminal.warn, timeout)
+    if isinstance(found, practice.Hint):
+        return display.hints(drill, found.bug, found.rungs, found.total)
+    display.grade(drill, found)
+    terminal.line("No hint was used: " + ("mend the above first." if found.problems else "no bug is left."))
 
 
 @app.command()
@@ -190,12 +142,12 @@ def solution(
 ) -> None:
     """Show the fixes, and measure what each bug does to the reward. Your file is left as it is."""
     from grpo_debug.cli import drill_display as display
-    from grpo_debug.drill import effects
+    from grpo_debug.drill import effects, practice
     from grpo_debug.drill.folder import Drill
 
     with terminal.explained(DrillError):
         drill = Drill(folder)
-        give_up(drill)
+        practice.give_up(drill, terminal.warn)
         if script:
             return typer.echo(drill.key.solution, nl=False)
         display.answers(drill.key)
@@ -230,7 +182,7 @@ def make_kit(
 
     with terminal.explained(DrillError):
         checks = deal.parse_bugs(bugs) if bugs is not None else []
-        keys = kit.variants(deal.deal(any_seed(seed), level and level.value, checks), variants, checks)
+        keys = kit.variants(deal.deal(deal.any_seed(seed), level and level.value, checks), variants, checks)
         with terminal.waiting("Measuring what the bugs do…"):
             homes = kit.write(folder, keys, notebook)
     for path in homes:

@@ -16,6 +16,7 @@ from grpo_debug.drill.grader import Grade
 from grpo_debug.drill.key import Key
 from grpo_debug.figures import text as figures
 from grpo_debug.figures.model import Table
+from grpo_debug.outcomes import counted
 
 _CURVE_WIDTH = 20
 
@@ -29,7 +30,7 @@ def clock(drill: Drill) -> str:
     over = " (time is up, but carry on)" if progress.seconds >= 60 * sheet.MINUTES and not progress.solved else ""
     return (
         f"{terminal.clock(progress.seconds)} of {sheet.MINUTES}:00{over}, "
-        f"{terminal.counted(progress.hint_count, 'hint')}{', solution seen' if progress.solution_seen else ''}"
+        f"{counted(progress.hint_count, 'hint')}{', answers seen' if progress.solution_seen else ''}"
     )
 
 

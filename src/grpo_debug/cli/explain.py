@@ -26,6 +26,7 @@ def explain(
 ) -> None:
     """Answer an interview question, or explain a check, and show the answer by experiment."""
     from grpo_debug.learn.topics import BUGS, TOPICS
+    from grpo_debug.logs.symptoms import SYMPTOMS
 
     if name and everything:
         terminal.fail("Give a topic or --all, not both.")
@@ -33,7 +34,9 @@ def explain(
         if html:
             terminal.fail("Name a topic for the page, or give --all for the study sheet.")
         return _list(output_format)
-    name = name and terminal.require_known(name, [*TOPICS, *BUGS], "topic or check", "grpo-debug explain")
+    if name in SYMPTOMS and name not in BUGS:
+        terminal.fail(f"{name} is a symptom, with several causes. Explain one of: {', '.join(SYMPTOMS[name].checks)}.")
+    name = name and terminal.require_known(name, [*TOPICS, *BUGS], "topic or check")
     topics = [BUGS[name].topic if name in BUGS else name] if name else list(TOPICS)
     with terminal.explained():
         terminal.require_free_for_page(html)

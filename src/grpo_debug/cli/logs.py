@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from grpo_debug import files
-from grpo_debug.check.model import Level
 from grpo_debug.cli import terminal
 from grpo_debug.cli.terminal import FailOn, FailOnOption, Format, FormatOption, PageOption, option
 from grpo_debug.logs import LogError
+from grpo_debug.outcomes import Level
 
 if TYPE_CHECKING:
     from grpo_debug.logs.meanings import Names
@@ -31,6 +31,7 @@ def logs(
     follow: Annotated[
         bool, option("Read again as the log grows, and say what is new. Ctrl-C ends it.", "--follow")
     ] = False,
+    ignore: Annotated[list[str] | None, option("Silence these symptoms.", metavar="ID[,ID...]")] = None,
     fail_on: FailOnOption = None,
     output_format: FormatOption = Format.text,
     html: PageOption = None,
@@ -44,15 +45,17 @@ def logs(
     from grpo_debug.cli import logs_display as display
     from grpo_debug.logs import page, reading
     from grpo_debug.logs.meanings import Names
+    from grpo_debug.logs.symptoms import SYMPTOMS
 
     level: Level = "warning" if fail_on is FailOn.warning else "error"
+    ignored = [terminal.require_known(name, SYMPTOMS, "symptom") for name in terminal.split(ignore)]
     with terminal.explained(LogError):
         terminal.require_free_for_page(html)
         names, before = Names(mapped or []), None
         while True:
             state, started = _state(paths, html) if follow else [], time.monotonic()
             try:
-                runs = _read(paths, names)
+                runs = _read(paths, names, ignored)
             except LogError as error:
                 if not follow or not all(path.exists() for path in paths):
                     raise
@@ -74,7 +77,7 @@ def logs(
                 time.sleep(_POLL)
 
 
-def _read(paths: Sequence[Path], names: Names) -> list[Reading]:
+def _read(paths: Sequence[Path], names: Names, ignored: list[str]) -> list[Reading]:
     from grpo_debug.logs import readers, reading
 
     with terminal.waiting("Reading…"):
@@ -85,7 +88,7 @@ def _read(paths: Sequence[Path], names: Names) -> list[Reading]:
             raise LogError(
                 f"--map names {column!r}, which is not in the log. Its other columns are: {others or 'none'}."
             )
-    return [reading.examine(log) for log in found]
+    return [reading.examine(log, ignored) for log in found]
 
 
 def _state(paths: Sequence[Path], page: Path | None) -> list[tuple[Path, int, int]]:

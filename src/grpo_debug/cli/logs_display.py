@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from grpo_debug.check.report.text import STYLES
 from grpo_debug.cli import terminal
 from grpo_debug.figures import text
 from grpo_debug.figures.model import Cell, Table
@@ -17,6 +17,7 @@ from grpo_debug.logs.log import Metric
 from grpo_debug.logs.meanings import MEANINGS
 from grpo_debug.logs.reading import Reading
 from grpo_debug.logs.symptoms.base import Sighting, Symptom
+from grpo_debug.outcomes import STYLES, counted
 from grpo_debug.safe_text import printable
 
 _CURVE, _MOST_NAMED = 24, 12
@@ -29,13 +30,13 @@ def show(runs: Sequence[Reading], page: Path | None) -> None:
         named = [(meaning.title, log.metrics[key]) for key, meaning in MEANINGS.items() if key in log.metrics]
         named += [("", part) for name, part in log.components.items() if not name.endswith("/std")]
         rows = [_row(title, metric) for title, metric in named if len(metric)]
-        title = f"{log.name}: {log.kind}, {terminal.counted(log.rows, 'row')}"
-        text.show(console, Table(title, ("", "read from", "", "start", "end") if rows else (), rows))
+        title = f"{log.name}: {log.kind}, {counted(log.rows, 'row')}"
+        text.show(console, Table(title, ("", "read from", "", "mean at the start", "at the end") if rows else (), rows))
         for symptom, sighting in run.findings:
             _finding(console, symptom, sighting)
         lacks = [f"{', '.join(names)}: {reason}" for reason, names in run.lacks.items()]
         unknown = ", ".join(log.unknown[:_MOST_NAMED]) + ", …" * (len(log.unknown) > _MOST_NAMED)
-        unmapped = [f"Columns with no known meaning: {unknown}. Name one with --map COLUMN=reward."] * bool(
+        unmapped = [f"Columns with no known meaning: {unknown}. Name one with --map COLUMN=MEANING."] * bool(
             unknown and lacks
         )
         for heading, lines in {"Fine": run.fine, "Not checked": lacks, "On reading it": log.remarks + unmapped}.items():
@@ -51,8 +52,7 @@ def show(runs: Sequence[Reading], page: Path | None) -> None:
 
 def _row(title: str, metric: Metric) -> list[Cell]:
     means = trends.rolling(metric.values, width := max(len(metric) // _CURVE, 1))[::width].tolist()
-    edge = trends.window(metric.values)
-    ends = float(metric.values[: min(edge, 10)].mean()), float(metric.values[-edge:].mean())
+    ends = trends.ends(metric.values, np.mean)
     return [title or "part of the reward", metric.name, text.sparkline(means, min(means), max(means), _CURVE), *ends]
 
 

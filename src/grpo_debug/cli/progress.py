@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from grpo_debug.cli import records, terminal
+from grpo_debug.cli import terminal
 from grpo_debug.cli.terminal import Format, FormatOption
 from grpo_debug.figures import text
 from grpo_debug.figures.model import Table
@@ -25,7 +25,7 @@ def progress(output_format: FormatOption = Format.text) -> None:
     from grpo_debug.learn.topics import TOPICS
 
     with terminal.explained(stored.ProgressError):
-        with stored.opened(records.warn) as found:
+        with stored.opened(terminal.warn) as found:
             shelves = {"topics": _rows(found.topics, found.due("topics")), "bugs": _rows(found.bugs, found.due("bugs"))}
         unseen = [topic for topic in TOPICS if topic not in found.topics]
         if output_format is Format.json:

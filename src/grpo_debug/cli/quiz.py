@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from grpo_debug.check.model import INTERRUPTED
 from grpo_debug.cli import drill as drills
-from grpo_debug.cli import records, terminal
+from grpo_debug.cli import terminal
 from grpo_debug.cli.terminal import Format, FormatOption
 from grpo_debug.drill.errors import DrillError
 from grpo_debug.figures import text
 from grpo_debug.learn.subject import Subject
+from grpo_debug.outcomes import INTERRUPTED, counted
 
 if TYPE_CHECKING:
     from grpo_debug.cli.dialogue import Sitting
@@ -48,7 +48,7 @@ def quiz(
     from grpo_debug.drill.folder import Drill
     from grpo_debug.learn.topics import TOPICS
 
-    topics = [terminal.require_known(name, TOPICS, "topic", "grpo-debug explain") for name in terminal.split(topic)]
+    topics = [terminal.require_known(name, TOPICS, "topic") for name in terminal.split(topic)]
     console = terminal.errors() if output_format is Format.json else terminal.output()
     with terminal.explained(DrillError):
         subject = Subject()
@@ -76,17 +76,19 @@ def sit(
 ) -> Sitting:
     with terminal.waiting("Loading torch…"):
         from grpo_debug.cli.dialogue import Dialogue
+        from grpo_debug.drill.deal import any_seed
+        from grpo_debug.learn.progress import opened_if_possible
         from grpo_debug.learn.quiz import Quiz
 
     extra = 0 if count else min(int(subject.minutes_left / _SPARE_MINUTES_A_QUESTION), _MOST_EXTRA)
-    with records.progress() as progress:
-        planned = Quiz(drills.any_seed(seed), subject, progress, topics)
+    with opened_if_possible(terminal.warn) as progress:
+        planned = Quiz(any_seed(seed), subject, progress, topics)
     count = min(count or QUESTIONS + extra, planned.size)
     minutes = MINUTES * count / QUESTIONS if minutes is None else minutes
     early = f" You finished {subject.minutes_left:.0f} minutes early, so that is {extra} more." if extra else ""
     text.paragraph(
         console,
-        f"{terminal.counted(count, 'question')} in {minutes:g} minutes.{early} A number may be typed as a sum, such as "
+        f"{counted(count, 'question')} in {minutes:g} minutes.{early} A number may be typed as a sum, such as "
         "7/sqrt(8). `skip` shows the answer, and `quit` ends the quiz; what you have answered is kept.",
     )
     return Dialogue(console, minutes).hold(planned, count)
@@ -99,8 +101,10 @@ def summary(sitting: Sitting) -> list[tuple[str, str]]:
         "Follow-ups": [answer for answer in answers if answer.follow_up],
         "Self-rated": [answer for answer in answers if answer.self_rated],
     }
-    ending = "" if sitting.ending == "finished" else f" ({sitting.ending})"
-    rows = [("Quiz", f"{terminal.counted(len(answers), 'answer')} in {terminal.clock(sitting.seconds)}{ending}")]
+    ending = (
+        "" if sitting.ending == "finished" else f" ({'ended early' if sitting.ending == 'left' else sitting.ending})"
+    )
+    rows = [("Quiz", f"{counted(len(answers), 'answer')} in {terminal.clock(sitting.seconds)}{ending}")]
     rows += [(name, f"{sum(a.right for a in part)} of {len(part)} right") for name, part in parts.items() if part]
     if missed := list(dict.fromkeys(answer.topic for answer in answers if not answer.right)):
         rows += [("To revisit", ", ".join(missed)), ("Next", f"grpo-debug explain {missed[0]}")]

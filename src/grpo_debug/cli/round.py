@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from grpo_debug.check.model import INTERRUPTED
 from grpo_debug.cli import drill as drills
 from grpo_debug.cli import quiz, terminal
 from grpo_debug.cli.drill import Bugs, Difficulty, Notebook, Seed
 from grpo_debug.drill.errors import DrillError
 from grpo_debug.figures import text
+from grpo_debug.outcomes import INTERRUPTED
 
 if TYPE_CHECKING:
     from grpo_debug.drill.folder import Drill
@@ -37,7 +37,7 @@ def whole_round(
 
     Exit status: 0 played or left, whatever the score; 2 wrong call; 130 interrupted.
     """
-    from grpo_debug.drill import subject
+    from grpo_debug.drill import practice, subject
     from grpo_debug.drill.folder import Drill
 
     folder = folder or next(path for number in itertools.count(1) if not (path := Path(f"round-{number}")).exists())
@@ -48,10 +48,14 @@ def whole_round(
                 f"{folder} holds a drill already. Go on with it without these options, or name a new folder."
             )
         terminal.line("Part 1: debugging", "bold cyan")
-        drill = Drill(folder) if Drill.is_in(folder) else drills.deal_into(folder, seed, bugs, level, notebook)
+        drill = (
+            Drill(folder)
+            if Drill.is_in(folder)
+            else practice.begin(folder, seed, bugs, level and level.value, notebook, terminal.warn)
+        )
         grade = _debug(drill)
         if not grade.passed:
-            drills.give_up(drill, grade)
+            practice.give_up(drill, terminal.warn)
             _reveal(drill, grade)
         card = _drill_rows(drill, grade)  # before the quiz, as an unsolved drill's clock runs on
         terminal.line("\nPart 2: questions", "bold cyan")
@@ -85,6 +89,8 @@ def _debug(drill: Drill) -> Grade:
                 display.grade(drill, grade, next_step=False)
                 if grade.passed or command == "done":
                     return grade
+            else:
+                terminal.line(f"{command[:40]!r} is none of these. Edit the script itself in another window.")
         except DrillError as error:  # such as a notebook that was half saved
             terminal.say(terminal.errors(), "error", str(error))
         except (EOFError, KeyboardInterrupt) as ending:

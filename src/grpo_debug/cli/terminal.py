@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import enum
+import functools
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -13,9 +14,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from grpo_debug.check.model import FAILED, INTERRUPTED, Level
-from grpo_debug.check.report.text import STYLES
 from grpo_debug.figures import page
+from grpo_debug.outcomes import FAILED, INTERRUPTED, STYLES, Level
 from grpo_debug.safe_text import printable
 
 
@@ -61,6 +61,12 @@ def say(console: Console, level: Level, message: str) -> None:
     console.print(Text.assemble((f"{level}: ", STYLES[level]), printable(message)), soft_wrap=True)
 
 
+@functools.cache
+def warn(message: str) -> None:
+    """Once, however often it is met."""
+    say(errors(), "warning", message)
+
+
 def fail(message: str) -> NoReturn:
     say(errors(), "error", message)
     raise typer.Exit(FAILED)
@@ -81,13 +87,13 @@ def explained(*expected: type[Exception]) -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
 
 
-def require_known(name: str, known: Collection[str], kind: str, listing: str) -> str:
+def require_known(name: str, known: Collection[str], kind: str) -> str:
     name = name.strip().lower().replace("_", "-")
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1) or [other for other in known if name[:4] in other][:4]
         fail(
             f"There is no {kind} {name!r}. "
-            + (f"Did you mean {' or '.join(close)}?" if close else f"`{listing}` lists them.")
+            + (f"Did you mean {' or '.join(close)}?" if close else f"They are: {', '.join(known)}.")
         )
     return name
 
@@ -107,7 +113,3 @@ def split(lists: list[str] | None) -> list[str]:
 
 def clock(seconds: float) -> str:
     return "{}:{:02}".format(*divmod(max(round(seconds), 0), 60))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from grpo_debug.check.model import INTERRUPTED
 from grpo_debug.cli import terminal
 from grpo_debug.cli.terminal import option
 from grpo_debug.cli.train_display import Display
+from grpo_debug.outcomes import INTERRUPTED
 
 
 def train(

@@ -24,7 +24,7 @@ IGNORED = "An ignore comment silences `check`, not the grader: the code does wha
 ANYWHERE = [
     "Deleting the update, the clip or the KL term: the symptom goes, with the algorithm.",
     "Changing the reward, the task or the printout until the curve looks better.",
-    "Skipping or overwriting bad values, as with `nan_to_num`, without asking where they came from.",
+    "Skipping or overwriting bad values, as with `nan_to_num` on a loss, without asking where they came from.",
 ]
 _MADE_POSITIVE = re.compile(r"\b(clamp\w*|clip|abs|relu|softplus)\(")
 

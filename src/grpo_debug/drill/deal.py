@@ -27,6 +27,10 @@ _TO_WRITE = {
 }
 
 
+def any_seed(seed: int | None) -> int:
+    return random.randrange(100_000) if seed is None else seed
+
+
 def parse_bugs(text: str) -> list[str]:
     checks = [
         part for name in text.lower().replace(",", " ").split() for part in (CLASSIC if name == "classic" else [name])

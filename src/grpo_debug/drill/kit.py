@@ -145,7 +145,8 @@ def _page(drill: Drill, measured: list[Effect]) -> str:
     body = f"""<h1>GRPO drill: interviewer's page</h1>
 <p>Seed {key.seed}, {escape(key.level)}; the {escape(key.template)} task, {regime}.
 Give the candidate the folder <code>{CANDIDATE}</code> and nothing else; it needs only torch.
-Afterwards, <code>grpo-debug drill grade {CANDIDATE}</code> judges their fixes by running them.</p>
+Afterwards, <code>grpo-debug drill grade {CANDIDATE}</code>, run in this page's folder,
+judges their fixes by running them.</p>
 <section><h2>Timeline</h2>{_table(list(_TIMELINE))}</section>
 <section><h2>What the reward shows</h2>
 <p>Each bug alone, on a scale from 0 to 1, over {effects.SEEDS} seeds; the dashed line is the correct script.

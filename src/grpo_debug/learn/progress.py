@@ -121,3 +121,17 @@ def opened(warn: Callable[[str], None]) -> Iterator[Progress]:
         raise ProgressError(
             f"{path()} cannot be used: {error.strerror}. Set GRPO_DEBUG_HOME to a folder that you can write to."
         ) from None
+
+
+@contextmanager
+def opened_if_possible(warn: Callable[[str], None]) -> Iterator[Progress]:
+    """For work that can go on without it: if the file cannot be used, this warns, and nothing is saved."""
+    given = False
+    try:
+        with opened(warn) as found:
+            given = True
+            yield found
+    except ProgressError as error:
+        warn(f"{error} Until then, your progress is not saved.")
+        if not given:
+            yield Progress()

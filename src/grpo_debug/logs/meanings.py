@@ -31,7 +31,7 @@ MEANINGS = {
         r"(eval|val|validation|test)[_/](mean_)?(reward|acc|accuracy|score)(_mean|/mean)?",
     ),
     "reward_std": Meaning("reward spread", r"group_reward_std rewards?[_/]std std_reward"),
-    "tied_share": Meaning("share of tied groups", r"tied_share frac_reward_zero_std"),
+    "tied_share": Meaning("share of tied groups", r"tied_share tied frac_reward_zero_std"),
     "advantage_size": Meaning("size of the advantages", r"critic/advantages/max adv(antages?)?[_/]std"),
     "loss": Meaning("loss", r"loss actor/loss actor/pg_loss policy_loss pg_loss act_loss"),
     # Not verl's `actor/ppo_kl`, which is to the old policy, and may be below 0.
@@ -46,7 +46,8 @@ MEANINGS = {
     # Not `pg_clipfrac_lower`, which counts the dual clip.
     "clipped_share": Meaning(
         "share of clipped tokens",
-        r"clipped_share clip_ratio/region_mean actor/pg_clipfrac ppo_clip_ratio clip_?frac(tion)? cispo_clip_ratio "
+        r"clipped_share clipped clip_ratio/region_mean actor/pg_clipfrac ppo_clip_ratio clip_?frac(tion)? "
+        r"cispo_clip_ratio "
         r"clip_ratio",
     ),
     # These "clip" names are about the length limit.
@@ -56,9 +57,9 @@ MEANINGS = {
     "length": Meaning(
         "completion length",
         r"length_mean completions/mean_length completion_length response_length(/mean)? "
-        r"(avg|mean)_(response|completion)_len(gth)? gen_len mean_length length",
+        r"(avg|mean)_(response|completion)_len(gth)? gen_len (avg|mean)_len(gth)? length",
     ),
-    "grad_norm": Meaning("gradient norm", r"grad_norm actor[/_]grad_norm gradient_norm"),
+    "grad_norm": Meaning("gradient norm", r"grad_norm actor[/_]grad_norm gradient_norm gnorm"),
     "sampler_gap": Meaning(
         "gap between sampler and trainer",
         r"sampler_gap sampling/sampling_logp_difference/mean training/rollout_probs_diff_mean rollout_corr/k3_kl "

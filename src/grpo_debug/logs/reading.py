@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from grpo_debug.check.model import CLEAN, ERRORS_FOUND, LEVELS, NOTHING_TO_JUDGE, Level
+from grpo_debug.logs import trends
 from grpo_debug.logs.log import Log
 from grpo_debug.logs.symptoms import SYMPTOMS, rewards
 from grpo_debug.logs.symptoms.base import LackError, Sighting, Symptom, has_learnt
+from grpo_debug.outcomes import CLEAN, ERRORS_FOUND, LEVELS, NOTHING_TO_JUDGE, Level, counted, fails, tally
 
 CAVEAT = "A symptom is not a cause, and a healthy curve does not clear the code: most bugs still learn."
 _NOT_TELLING = {"non-finite", "gradient-spikes"}  # any training log has what these need
@@ -31,11 +32,13 @@ class Reading:
         return bool(self.findings or set(self.absent) - _NOT_TELLING)
 
 
-def examine(log: Log) -> Reading:
+def examine(log: Log, ignored: Sequence[str] = ()) -> Reading:
     reading = Reading(log)
     with np.errstate(all="ignore"):
         for symptom in SYMPTOMS.values():
             try:
+                if symptom.id in ignored:
+                    raise LackError("ignored, as asked")
                 found = [(symptom, sighting) for sighting in symptom.find(log)]
             except LackError as lack:
                 reading.lacks.setdefault(str(lack), []).append(symptom.id)
@@ -51,11 +54,7 @@ def _fine(log: Log, found: set[str]) -> Iterator[str]:
     """What is good news, or looks alarming and is not."""
     values = {meaning: metric.values for meaning, metric in log.metrics.items() if len(metric)}
     if has_learnt(log):
-        tenth = max(len(values["reward"]) // 10, 3)
-        yield (
-            f"It learns: the reward rose from {values['reward'][:tenth].mean():.3g} to "
-            f"{values['reward'][-tenth:].mean():.3g}."
-        )
+        yield "It learns: the reward rose from {:.3g} to {:.3g}.".format(*trends.ends(values["reward"], np.mean))
     if "loss" in values and np.mean(np.abs(values["loss"]) < 5e-4) > 0.2:
         yield (
             "A loss of 0, or next to it. With a ratio of 1 the advantages cancel, while the gradient does not; some "
@@ -81,8 +80,7 @@ def command(symptom: Symptom) -> str:
 
 
 def exit_status(readings: Sequence[Reading], fail_on: Level) -> int:
-    levels = {sighting.level for reading in readings for _, sighting in reading.findings}
-    if levels & set(LEVELS[: LEVELS.index(fail_on) + 1]):
+    if fails((sighting.level for reading in readings for _, sighting in reading.findings), fail_on):
         return ERRORS_FOUND
     return CLEAN if all(reading.was_judged for reading in readings) else NOTHING_TO_JUDGE
 
@@ -131,11 +129,9 @@ def to_json(readings: Sequence[Reading], fail_on: Level) -> dict[str, Any]:
 def summary(reading: Reading) -> str:
     if not reading.was_judged:
         return "Nothing could be judged: the log has too few rows, or no reward, entropy, KL or ratio that is known."
-    levels = [sighting.level for _, sighting in reading.findings]
-    found = ", ".join(
-        f"{levels.count(level)} {level}{'s' * (levels.count(level) > 1)}" for level in LEVELS if level in levels
-    )
+    found = tally([sighting.level for _, sighting in reading.findings]) or "No symptoms"
+    lacking = sum(map(len, reading.lacks.values()))
     return (
-        f"{found or 'No symptoms'} in {reading.log.rows:,} rows. {len(reading.absent)} symptoms ruled out, "
-        f"{sum(map(len, reading.lacks.values()))} not checked."
+        f"{found} in {counted(reading.log.rows, 'row')}. {counted(len(reading.absent), 'symptom')} ruled out, "
+        f"{lacking} not checked."
     )

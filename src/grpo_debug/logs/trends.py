@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +27,10 @@ def noise(values: Array) -> float:
     return float(np.diff(values).std() / np.sqrt(2)) if len(values) > 2 else 0.0
 
 
-def ends(values: Array) -> tuple[float, float]:
+def ends(values: Array, typical: Callable[[Array], Any] = np.median) -> tuple[float, float]:
     """Typical values at the start and at the end. A run moves fastest at first, so the start is kept short."""
     width = window(values)
-    return float(np.median(values[: min(width, 10)])), float(np.median(values[-width:]))
+    return float(typical(values[: min(width, 10)])), float(typical(values[-width:]))
 
 
 def rises(values: Array) -> bool:
@@ -55,24 +57,27 @@ class Fall:
     peak: float
     final: float
     row: int  # where it began
+    is_collapse: bool  # it lost half the level, or most of what was gained
 
 
 def fall(values: Array) -> Fall | None:
-    """A drop from the best stretch to the last that loses half the level, or most of what was gained."""
-    width = window(values)
+    """The worst drop, from a best stretch to the last, that is over a tenth and more than noise explains."""
+    width, found = window(values), None
     while 3 <= width <= len(values) // 2:
         means = rolling(values, width)
         top = int(means.argmax())
         peak, final, gained = float(means[top]), float(means[-1]), float(means[top] - means[0])
         scatter = max(noise(values), noise(values[max(top - width // 2, 0) : top + width]))
         error = scatter * np.sqrt(2 / width) * (3.5 + np.log10(len(values) / width))  # more stretches, more luck
-        drop = peak - final
-        if drop > max(error, 1e-9) and (
-            drop > abs(peak) / 2 or (gained > error and drop > max(0.75 * gained, abs(peak) / 10))
-        ):
-            return Fall(peak, final, top + onset(-values[top:], -(final + drop / 3)))
+        drop, scale = peak - final, max(abs(peak), gained, abs(final))  # a reward that rises to 0 has not come from 0
+        if drop > max(error, scale / 10, 1e-9):
+            is_collapse = drop > scale / 2 or (gained > error and drop > 0.75 * gained)
+            this = Fall(peak, final, top + onset(-values[top:], -(final + drop / 3)), is_collapse)
+            if is_collapse:
+                return this
+            found = found or this
         width //= 3
-    return None
+    return found
 
 
 def constant_from(values: Array) -> int:

@@ -157,6 +157,23 @@ def _assign_pools(samples: list[Sample]) -> None:
             by_rewards[centring.average].append(sample)
     for rewards, members in by_rewards.items():
         _probe_pools(rewards, members)
+    _join_recomputed([sample for sample in samples if isinstance(sample.pool, Value)])
+
+
+def _join_recomputed(samples: list[Sample]) -> None:
+    """Among floats, one mean may be computed several times over; or each sample's from the others' rewards."""
+    for with_own in (False, True):
+        by_inputs: dict[tuple[int, ...], list[Sample]] = defaultdict(list)
+        for sample in samples:
+            centring = sample.advantage.centring
+            if centring and centring.average is sample.pool and all(not part.shape for part in centring.average.inputs):
+                averaged = [*centring.average.inputs, *([centring.rewards] if with_own else [])]
+                by_inputs[tuple(sorted(map(id, averaged)))].append(sample)
+        # Equal constants are one object, so two true groups can have the same inputs. They then have too many samples.
+        for inputs, members in by_inputs.items():
+            if 2 < len(inputs) >= len(members):
+                for member in members:
+                    member.pool = members[0].pool
 
 
 def _rank_by_first_appearance(samples: list[Sample]) -> None:

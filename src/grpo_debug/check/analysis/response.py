@@ -31,6 +31,7 @@ class Response:
     cuts: dict[tuple[int, int], float] = field(default_factory=dict)  # the ratio at which the gradient stops
     bends: bool = False  # no cut, but far from 1 the weight is less than the ratio
     cap: float | None = None  # and there it stays the same
+    ignores_size: bool = False  # a large positive advantage counts as a small one, and a negative one does not
     patterns: list[Array] = field(default_factory=list)  # the advantages that it was measured with
     branched: bool = False  # the script branches on these values, so the curve may not be its own
 
@@ -95,6 +96,8 @@ def measure(probe: Probed) -> Response:
         steepest=max(float(np.abs(found).max()) for found in live.values()),
         mixed=min(medians) < -0.5 and max(medians) > 0.5,
     )
+    positive, negative = (float(np.median(at_one[sign])) / _LARGE_ADVANTAGE for sign in SIGNS)
+    response.ignores_size = 0 < positive < 0.7 and abs(negative - 1) < 0.05
     if abs(response.slope) > 0.5 and all(response.alive_at_one.values()):
         curve.rescale(slopes)
         for direction in SIGNS:

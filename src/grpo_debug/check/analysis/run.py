@@ -16,11 +16,8 @@ from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.response import Response
 from grpo_debug.check.analysis.sequences import Sequences
 from grpo_debug.check.analysis.structure import Structure
-from grpo_debug.check.capture.draws import RANKED
 from grpo_debug.check.capture.tape import Array, Backward, Draw, Period, Source, Step, Value, same_weights
 
-_PERIODS_RECALLED = 20  # whose draws a replay buffer may still hold
-MOST_UPDATES = 32  # analysed in each rollout
 FLOAT32_TOLERANCE = 1e-3  # between log-probs from two passes, with a cache and without
 
 
@@ -211,6 +208,7 @@ class Run:
     rollouts: list[Rollout] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     finished: bool = False  # the script came to its own end
+    has_other_draws: bool = False  # it draws, and trains on samples from elsewhere
     failure: Failure | None = None
     unreadable: str | None = None  # why a loss was passed over
 
@@ -236,92 +234,3 @@ class Run:
             return bool(update.probe.unit.any()), {1.0, -1.0} <= signs
 
         return next((u for u in self.updates if all(merit(u))), None) or max(self.updates, key=merit)
-
-    def add(self, period: Period) -> None:
-        batches = _batches(period)
-        sampling = {
-            address for call in period.draws[:1] + period.draws[-1:] for address in structure.addresses(call.weights)
-        }
-        earlier = [call for past in self.periods for call in past.draws]
-        if period.draws:
-            self._note(period)
-        losses = []
-        for backwards, steps in batches[:MOST_UPDATES]:
-            stepped = {address for step in steps for address in step.with_gradient}
-            if found := structure.read([backward.loss for backward in backwards], stepped, sampling):
-                losses.append((backwards, found, steps))
-        if not period.draws:
-            return self._add_unseen(period, [loss for loss in losses if _needs_no_draws(loss[1])])
-        if not losses:
-            return
-
-        def matched_with(calls: list[Draw]) -> list[Update]:
-            sequences = Sequences(calls)
-            return [Update(period, *loss, self.steps, sequences) for loss in losses]
-
-        updates = matched_with(period.draws)
-        if (
-            earlier and period.draws[0].method != RANKED and _share_drawn(updates) < 0.98
-        ):  # a replay buffer, or an evaluation between epochs
-            recalled = matched_with(earlier + period.draws)
-            updates = recalled if _share_drawn(recalled) > max(_share_drawn(updates) + 0.05, 0.9) else updates
-        # Weighted supervised training looks the same, except that its tokens were never drawn.
-        updates = [update for update in updates if not update.structure.guessed or _share_drawn([update]) > 0.3]
-        if updates and self.is_unseen:
-            if _share_drawn(updates) < 0.3:  # these draws were an evaluation
-                return
-            self.rollouts, self.steps[:] = [], period.steps  # that was a weighted warm-up, and the run begins here
-        if updates:
-            self.rollouts.append(Rollout(period, updates, len(updates) + max(len(batches) - MOST_UPDATES, 0)))
-
-    def _note(self, period: Period) -> None:
-        self.periods = [*self.periods[-_PERIODS_RECALLED:], period]
-        self.steps += period.steps
-
-    def _add_unseen(self, period: Period, losses: list[tuple[list[Backward], Structure, list[Step]]]) -> None:
-        """With no draws to go by, a rollout lasts for as long as the same advantages are used."""
-        if not losses:
-            return
-        self._note(period)
-        updates = [Update(period, *loss, self.steps, Sequences([])) for loss in losses]
-        last = self.rollouts[-1] if self.rollouts else None
-        if last and last.update_count < MOST_UPDATES and _advantages(last.updates) & _advantages(updates):
-            self.rollouts[-1] = Rollout(last.period, last.updates + updates, last.update_count + len(updates))
-        else:
-            self.rollouts.append(Rollout(period, updates, len(updates)))
-
-
-def _advantages(updates: list[Update]) -> set[Value]:
-    return {advantage.value for update in updates for advantage in update.structure.advantages}
-
-
-def _needs_no_draws(found: Structure) -> bool:
-    """Whether a loss is a policy gradient by its own form. A supervised loss has no weights below 0."""
-    weights = (as_array(advantage.value.data) for advantage in found.advantages)
-    return bool(found.products) and (not found.guessed or bool(found.ratios) or any((w < 0).any() for w in weights))
-
-
-def _share_drawn(updates: list[Update]) -> float:
-    """Over the first and the last update, which is enough to tell and spares measuring the rest yet."""
-    ends = {updates[0], updates[-1]}
-    sure = sum(int(update.matches.sure[update.drawn].sum()) for update in ends)
-    return sure / max(sum(int(update.trained.sum()) for update in ends), 1)
-
-
-def _batches(period: Period) -> list[tuple[list[Backward], list[Step]]]:
-    batches: list[tuple[list[Backward], list[Step]]] = []
-    events: list[Backward | Step] = [*period.backwards, *period.steps]
-    for event in sorted(events, key=lambda event: event.time):
-        if isinstance(event, Step):
-            if batches:
-                batches[-1][1].append(event)
-        elif batches and not batches[-1][1] and not _starts_over(batches[-1][0][-1], event):
-            batches[-1][0].append(event)
-        else:
-            batches.append(([event], []))
-    return batches
-
-
-def _starts_over(last: Backward, backward: Backward) -> bool:
-    """A skipped step leaves two updates side by side; the gradients were cleared between them."""
-    return backward.after_clearing or not last.ran

@@ -22,6 +22,7 @@ from grpo_debug.check.capture.torch_ops import TorchTap
 from grpo_debug.check.capture.tracker import Tracker
 from grpo_debug.check.capture.weights import WeightBook
 
+_LONG_PERIOD = 3  # steps
 MOST_BACKWARDS = 512  # in one period: a script that never steps must still come to an end
 
 
@@ -70,9 +71,10 @@ class Recorder:
     """`on_period` gets each finished period, at the first draw of the next.
 
     Until there is a draw, each optimizer step ends a period: that is a warm-up, or the sampler is out of sight.
+    `on_long_period` gets one that has had several steps and no new draw, and may set `ignores_draws`.
     """
 
-    def __init__(self, on_period: Callable[[Period], None]) -> None:
+    def __init__(self, on_period: Callable[[Period], None], on_long_period: Callable[[Period], None]) -> None:
         self.paused = 0
         self.book = WeightBook()
         self.tracker = Tracker(self.book)
@@ -84,9 +86,9 @@ class Recorder:
         self.faults: dict[str, Exception] = {}
         self.steps_to_skip = 0  # after the next optimizer step, record nothing for this many more
         self._skipping = 0
-        self._on_period = on_period
+        self._on_period, self._on_long_period = on_period, on_long_period
         self.has_drawn = self._draws_at_random = False
-        self.compiled = False
+        self.compiled = self.ignores_draws = False
         self._thread = threading.get_ident()
         self._pause, self._quiet = _Pause(self), _Quiet(self)
         self._undo = ExitStack()
@@ -102,6 +104,8 @@ class Recorder:
 
     def note_draw(self, draw: Draw, result: Value | None) -> None:
         period = self.period
+        if self.ignores_draws:
+            return
         if not self._draws_at_random and draw.method not in draws.DETERMINISTIC:
             self._draws_at_random = True
             period.draws = [earlier for earlier in period.draws if earlier.method != draws.RANKED]
@@ -113,7 +117,8 @@ class Recorder:
             self.period = Period(reseeded=period.reseeded)
             self._on_period(period)
         self.has_drawn = True
-        self.period.draws.append(draw)
+        if not self.ignores_draws:
+            self.period.draws.append(draw)
         if draw.rows is not None:
             self.vocabularies.add(draw.rows.vocabulary)
         if result is not None:
@@ -135,6 +140,10 @@ class Recorder:
             self._on_period(period)
 
     def note_backwards(self, events: list[Backward]) -> None:
+        period = self.period
+        if period.draws and len(period.steps) >= _LONG_PERIOD and not period.was_long:
+            period.was_long = True
+            self._on_long_period(period)
         if not self.period.draws and (self.period.steps or len(self.period.backwards) >= MOST_BACKWARDS):
             self._end_undrawn_period()
         kept = self.period.backwards

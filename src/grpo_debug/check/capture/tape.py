@@ -197,6 +197,7 @@ class Period:
     clips: list[GradientClip] = field(default_factory=list)
     guards: deque[Value] = field(default_factory=lambda: deque(maxlen=GUARDS_KEPT))  # what branches tested
     complete: bool = True  # False: the script was cut off in the middle of it
+    was_long: bool = False
     reseeded: Site | None = None
     cleared: Site | None = None  # where gradients were dropped with no step taken on them
 

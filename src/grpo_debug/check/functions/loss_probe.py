@@ -15,6 +15,8 @@ from grpo_debug.check.functions.subject import Subject, UnusableError
 # No two sizes are equal, so that a wrong broadcast cannot pass by luck.
 LENGTHS, WIDTH = (9, 2, 4, 7, 3, 5), 9
 ADVANTAGES = np.array([1.3, -0.7, 0.6, -1.1, 1.7, -0.9])  # not centred, or their outer product would be 0
+# With those of ADVANTAGES, no two rows have the same signs throughout, so any swap of two shows.
+_SIGNS = np.array([[1, 1, -1, -1, 1, -1], [-1, 1, 1, 1, 1, -1]])
 _FOOTINGS = (0.0, -2.0, 0.3, 1.0, -0.3)
 
 
@@ -106,4 +108,8 @@ class LossProbe:
     @property
     def is_aligned(self) -> bool:
         """Whether every token moves the way of its own advantage, or every token the other way."""
-        return len(set(np.sign(self.unit[self.slots >= 0]).tolist())) < 2
+        signs = set(np.sign(self.unit[self.slots >= 0]).tolist())
+        for pattern in _SIGNS * np.abs(ADVANTAGES):
+            weights = np.nan_to_num(self.surrogate(pattern, self.footing) / pattern[self.rows])[self.slots >= 0]
+            signs |= set(np.sign(weights[np.abs(weights) > 1e-7]).tolist())
+        return len(signs) < 2

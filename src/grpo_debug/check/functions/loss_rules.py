@@ -11,7 +11,7 @@ from grpo_debug.check.analysis.replay import UnknownError
 from grpo_debug.check.analysis.response import Response
 from grpo_debug.check.capture.tape import Array
 from grpo_debug.check.functions.loss_probe import ADVANTAGES, LENGTHS, LossProbe
-from grpo_debug.check.functions.subject import Examination, Subject
+from grpo_debug.check.functions.subject import Examination, Subject, UnusableError
 from grpo_debug.check.rules import ratio as ratio_rules
 
 _RATIO_CHECKS = ("ratio-not-exp", "ratio-inverted", "sequence-ratio", "broken-clip")
@@ -56,6 +56,8 @@ class _Examiner:
                 {"gradient": 0.0},
                 fix="Keep the new log-probs attached, and the old ones detached.",
             )
+        elif not (probe.slots >= 0).any():
+            raise UnusableError("it trains only where our mask is 0. If yours marks the padding, pass `1 - b.mask`.")
         elif not probe.is_aligned:
             square = " It runs only when there are as many tokens as sequences." * (probe.width == len(LENGTHS))
             self._verdicts["advantage-misaligned"] = self._fault(
@@ -102,7 +104,6 @@ class _Examiner:
                 "A token's gradient does not grow with its probability over the old one.",
                 {"form": form, "slope": curve.slope},
             )
-            verdicts["objective-sign"] = "hidden by ratio-not-exp; fix that first" if is_quotient else None
             self._recognised["ratio"] = f"a {form} of log-probs"
             return
         if curve.slope < 0:
@@ -129,18 +130,28 @@ class _Examiner:
 
     def _sign(self) -> None:
         typical = float(np.median(self._probe.unit[self._probe.slots >= 0]))
-        if typical < 0 and not self._verdicts.get("objective-sign"):
+        if typical < 0:
             self._verdicts["objective-sign"] = self._fault(
                 "minimising it makes better-rewarded samples less likely",
                 "A step down its gradient lowers the log-probs of a sequence with a positive advantage. If your "
                 "trainer maximises it, negate it in the adapter.",
                 {"weight_per_unit_advantage": typical},
+                symptom_of=("ratio-not-exp",) * ("quotient" in self._recognised.get("ratio", "")),
             )
         self._verdicts.setdefault("objective-sign", None)
 
     def _kl(self) -> Array:
         """Returns the tokens that the KL term reaches."""
         probe, verdicts, trained = self._probe, self._verdicts, self._probe.slots >= 0
+        if self._weighs_by_reference():
+            verdicts["wrong-old-policy"] = self._fault(
+                "the ratio's denominator is the reference",
+                "A token's advantage is weighted by its probability over the reference's, not over the old policy's.",
+                {"denominator": "reference"},
+            )
+            verdicts.update(dict.fromkeys(("kl-no-effect", "kl-sign"), "the reference is in the ratio"))
+            self._recognised.update(ratio="against the reference", clip="unknown", kl="unknown")
+            return np.zeros(probe.token_count, dtype=bool)
         idle, ahead, behind = (probe.read(ADVANTAGES, probe.footing, gap) for gap in (1e-12, FAR, -FAR))
 
         def pull(weights: Array) -> float:
@@ -175,6 +186,15 @@ class _Examiner:
             verdicts.update(dict.fromkeys(("kl-no-effect", "kl-sign"), "the loss does not use the reference"))
         self._kl_to_old(uses_reference=self._recognised["kl"] != "none")
         return np.asarray(reached)
+
+    def _weighs_by_reference(self) -> bool:
+        """A KL term pulls alike whatever the advantage, so it cancels between an advantage and its opposite."""
+        probe = self._probe
+        near, level = (
+            probe.read(ADVANTAGES, probe.footing, gap).weights - probe.read(-ADVANTAGES, probe.footing, gap).weights
+            for gap in (1e-4, 1e-12)
+        )
+        return bool(np.abs(near - level).sum() > 5e-5 * np.abs(level).sum())
 
     def _kl_to_old(self, uses_reference: bool) -> None:
         ahead, behind = (np.nan_to_num(self._probe.read(0.0, gap).weights) for gap in (FAR, -FAR))
@@ -236,7 +256,7 @@ class _Examiner:
                     f"With the {name} log-probs {_OVERFLOW:g} away from the new ones on padding alone, the result was "
                     "NaN. It takes a gap of 89 in float32, and of 12 in float16.",
                     {"gap": _OVERFLOW, "pass": "backward" if np.isfinite(found.loss) else "forward"},
-                    level="warning",  # it may never happen, which only a run can tell
+                    level="note",  # the textbook loss has it, and it may never happen
                     fix="Set the difference of log-probs to 0 on padding, or clamp it, before the `exp`.",
                 )
                 break

@@ -1,4 +1,4 @@
-"""Writes the adapter for a function whose parameters have plain names. The names decide nothing else."""
+"""Writes the adapter for a function whose parameters have plain names. The report says what was guessed."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ import torch
 from grpo_debug.check.functions import advantage_rules, loss_rules
 from grpo_debug.check.functions.batches import LossBatch, RewardBatch
 from grpo_debug.check.functions.loss_probe import LossProbe
-from grpo_debug.check.functions.subject import Subject, judged, unwrapped
-from grpo_debug.check.model import NotChecked
+from grpo_debug.check.functions.subject import Examination, Subject, UnusableError, judged, unwrapped
 from grpo_debug.check.report.readable import Report
 from grpo_debug.check.request import RefusalError
+from grpo_debug.check.rules.base import Fault
 
 _SCORES = r"(log_?p(rob)?(abilit(y|ies))?s?|lps?)"
 # In order: the first that fits a parameter's name gives its value.
@@ -26,16 +26,20 @@ _TENSORS = {
     "ref_logp": rf"ref.*{_SCORES}|{_SCORES}.*_ref(erence)?",
     "logp": rf".*{_SCORES}(_(new|current|policy))?",
     "advantages": r"(\w+_)?adv(antage)?s?",
-    "mask": r"(\w+_)?masks?",
+    "mask": r"(?!.*(pad|ignore|prompt))(\w+_)?masks?",
     "token_rewards": r"token_(level_)?(rewards|scores)",
     "rewards": r"(\w+_)?(rewards?|returns|scores)|r",
-    "group_size": r"group_size|num_generations|g|n_samples|num_samples|samples_per_prompt",
+    "group_size": r"group_size|num_generations|g|k|n_samples|num_samples|samples_per_prompt",
     "group_ids": r"index|(group|prompt)_(ids?|index)",
 }
-_NUMBERS = {r"(clip|eps(ilon)?)\w*": 0.2, r"beta|kl_\w*(coeff?|weight|beta)": 0.04}
+_NUMBERS = {
+    r"(clip_?(eps(ilon)?|range|ratio|param)?|eps(ilon)?(_clip)?)(_(low|high))?": 0.2,
+    r"beta|kl_\w*(coeff?|weight|beta)": 0.04,
+}
 
 _FLAT, _TABLE, _ONE_GROUP = "flat rewards", "rewards of shape [P, G]", "one group at a time"
 _SINGLE_ACTIONS = "one action for each sample"
+_NEED_PADDING = ("unsampled-token-trained", "stop-token-dropped", "non-finite")
 
 Adapter = Callable[[Any], Any]
 
@@ -52,23 +56,24 @@ def check(function: Any, name: str, pairs: list[str], ignore: list[str]) -> Repo
 
     is_loss = "logp" in roles.values()
     shape, adapter = _loss_adapter(call) if is_loss else _advantage_adapter(call, roles)
-    report = judged(adapter, loss_rules.examine if is_loss else advantage_rules.examine, ignore)
-    if shape == _SINGLE_ACTIONS:
-        _withdraw(report, ("unsampled-token-trained", "stop-token-dropped", "non-finite"), "it is given no padding")
-    if shape == _ONE_GROUP:
-        _withdraw(report, ("wrong-grouping",), "it takes one group at a time")
+
+    def examine(subject: Subject) -> Examination:
+        """Without the verdicts that rest on our guess of how it is called."""
+        found = loss_rules.examine(subject) if is_loss else advantage_rules.examine(subject)
+        if shape == _SINGLE_ACTIONS:
+            padded = [check for check in _NEED_PADDING if check in found.verdicts and found.verdicts[check] is None]
+            found.verdicts.update(dict.fromkeys(padded, "it is given no padding"))
+        takes_groups = bool({"group_size", "group_ids"} & set(roles.values()))
+        if shape == _ONE_GROUP:
+            found.verdicts["wrong-grouping"] = "it takes one group at a time"
+        elif not takes_groups and isinstance(found.verdicts.get("wrong-grouping"), Fault):
+            raise UnusableError("its groups are not ours, and its signature does not tell them. Write an adapter.")
+        return found
+
+    report = judged(adapter, examine, ignore)
     given = [*(f"{key}={role}" for key, role in roles.items()), *(f"{key}={value!r}" for key, value in fixed.items())]
     report.remarks.append(f"It was called as {name}({', '.join(given)}), with {shape}.")
     return report
-
-
-def _withdraw(report: Report, checks: tuple[str, ...], reason: str) -> None:
-    """What our way of calling it cannot tell. An error that it has on any input stands."""
-    dropped = [f.check for f in report.findings if f.check in checks and (f.check, f.level) != ("non-finite", "error")]
-    dropped += [check for check in report.passed if check in checks]
-    report.findings = [finding for finding in report.findings if finding.check not in dropped]
-    report.passed = [check for check in report.passed if check not in dropped]
-    report.not_checked += [NotChecked(check, reason) for check in dropped]
 
 
 def _pair(text: str) -> tuple[str, Any]:

@@ -21,6 +21,8 @@ from grpo_debug.check.rules import RULES, known_ids
 from grpo_debug.check.rules.base import Fault
 from grpo_debug.check.verdicts import Verdict
 
+_RESULT_NAMES = ("loss", "total_loss", "policy_loss", "pg_loss", "advantages")
+
 
 class UnusableError(Exception):
     """The function ran, and what it returned cannot be probed. The message names the cause and the fix."""
@@ -30,11 +32,11 @@ def unwrapped(result: Any) -> Any:
     """The result itself; or the first of a tuple, or the entry of a record that is named for it."""
     if is_dataclass(result):
         result = {part.name: getattr(result, part.name) for part in fields(result)}
-    if isinstance(result, Mapping) and result:
-        return next(
-            (result[name] for name in ("loss", "total_loss", "advantages") if name in result),
-            next(iter(result.values())),
-        )
+    if isinstance(result, Mapping):
+        named = [name for name in _RESULT_NAMES if name in result] or (list(result) if len(result) == 1 else [])
+        if not named:
+            raise UnusableError(f"it returned {', '.join(map(str, result))}. Let an adapter pick the one to judge.")
+        return result[named[0]]
     return result[0] if isinstance(result, tuple) and result else result
 
 
@@ -42,9 +44,18 @@ class Subject:
     def __init__(self, adapter: Callable[[Any], Any]) -> None:
         self._adapter = adapter
         self.site: Site | None = None
+        self._errors: list[Exception] = []
 
     def __call__(self, batch: Any) -> Any:
-        return unwrapped(self._adapter(batch) if self.site else self._traced(batch))
+        try:
+            return unwrapped(self._adapter(batch) if self.site else self._traced(batch))
+        except Exception as error:
+            self._errors.append(error)
+            raise
+
+    def has_raised(self, error: Exception) -> bool:
+        """If not, the fault is the checker's."""
+        return error in self._errors
 
     def _traced(self, batch: Any) -> Any:
         """The first named function that is given our data is the one that the adapter leads to."""
@@ -91,7 +102,11 @@ def judged(adapter: Callable[[Any], Any], examine: Examiner, ignore: Iterable[st
     except UnusableError as error:
         report.ending, report.crash = "crashed", Crash(str(error), None)
     except Exception as error:
-        report.ending, report.crash = "crashed", verdicts.crash(error, sites.of_traceback(error.__traceback__))
+        where = sites.of_traceback(error.__traceback__)
+        report.ending = "crashed"
+        report.crash = (
+            verdicts.crash(error, where) if subject.has_raised(error) else Crash(verdicts.excuse(error), None)
+        )
     report.script = next((place.file for place in (subject.site.locations() if subject.site else ())), "")
     elsewhere = "the function failed" if report.crash else "this function alone cannot show it"
     verdicts.enter({**dict.fromkeys(RULES, elsewhere), **found.verdicts}, report, ignored, heed_comments=True)

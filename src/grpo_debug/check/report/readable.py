@@ -10,6 +10,7 @@ from rich.console import Console
 
 from grpo_debug.check import model
 from grpo_debug.check.report import text
+from grpo_debug.outcomes import CLEAN
 
 _PAGE = '<pre style="white-space: pre; overflow-x: auto; line-height: 1.3; font-family: monospace">{code}</pre>'
 
@@ -25,7 +26,7 @@ class Report(model.Report):
         __tracebackhide__ = True
         if fail_on not in ("error", "warning"):
             raise ValueError(f'fail_on is {fail_on!r}; it must be "error" or "warning".')
-        if self.is_pending or replace(self, fail_on=fail_on).exit_status != model.CLEAN:
+        if self.is_pending or replace(self, fail_on=fail_on).exit_status != CLEAN:
             raise AssertionError(f"\n{self}")
 
     def __repr__(self) -> str:

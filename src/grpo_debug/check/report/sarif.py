@@ -8,8 +8,9 @@ from typing import Any
 from urllib.parse import quote
 
 from grpo_debug import __version__, notebooks
-from grpo_debug.check.model import CLEAN, ERRORS_FOUND, Finding, Location, Report
+from grpo_debug.check.model import Finding, Location, Report
 from grpo_debug.check.report.paths import shorten
+from grpo_debug.outcomes import CLEAN, ERRORS_FOUND
 
 
 def _text(words: str) -> dict[str, str]:

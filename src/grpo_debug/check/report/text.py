@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.cells import cell_len
@@ -12,11 +12,12 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from grpo_debug.check.model import Finding, Level, Location, RatioTrace, Report
+from grpo_debug import outcomes
+from grpo_debug.check.model import Finding, Location, RatioTrace, Report
 from grpo_debug.check.report.paths import shorten
+from grpo_debug.outcomes import STYLES, counted
 from grpo_debug.safe_text import printable
 
-STYLES: dict[Level, str] = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _FRAME = "blue"
 _MOST_TRACE_ROWS = 16
 _TRACEBACK_LINES = 14
@@ -192,15 +193,11 @@ def _trace(trace: RatioTrace, verbose: bool) -> Iterator[RenderableType]:
     yield ""
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def _summary(report: Report) -> Text:
-    levels = Counter(finding.level for finding in report.findings)
-    found = ", ".join(_count(levels[level], level) for level in STYLES if level in levels)
+    levels = [finding.level for finding in report.findings]
+    found = outcomes.tally(levels)
     style = next((style for level, style in STYLES.items() if level in levels and level != "note"), "bold")
-    tally = f"{_count(len(report.passed), 'check')} passed, {len(report.not_checked)} not checked."
+    tally = f"{counted(len(report.passed), 'check')} passed, {len(report.not_checked)} not checked."
     if report.is_function:
         return Text(
             f"{found or 'No findings'} in this function. {tally}" if report.was_judged else "Nothing could be judged.",
@@ -210,5 +207,5 @@ def _summary(report: Report) -> Text:
         lead = f"{found}. Nothing else" if found else "Nothing"
         return Text(f"{lead} could be judged: no policy-gradient loss was seen.", style)
     cut_short = "" if report.ending in ("stopped", "finished") else ", before the script was cut short"
-    where = f" in each of {report.processes} processes" if report.processes > 1 else ""
-    return Text(f"{found or 'No findings'} in {_count(report.rollouts, 'rollout')}{where}{cut_short}. {tally}", style)
+    where = f" of {report.processes} processes" if report.processes > 1 else ""
+    return Text(f"{found or 'No findings'} in {counted(report.rollouts, 'rollout')}{where}{cut_short}. {tally}", style)

@@ -142,6 +142,10 @@ def wrong_grouping(run: Run) -> Fault | None:
             {"samples_per_baseline": len(mixed[0]), "prompts_per_baseline": prompts, "mixed_baselines": len(mixed)},
             _baseline(advantage),
         )
+    require(
+        not run.is_unseen or any(map(alignment.has_prompts, run.rollouts)),
+        "the samples' prompts could not be told apart",
+    )
     return None
 
 

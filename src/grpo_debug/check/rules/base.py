@@ -10,7 +10,8 @@ from grpo_debug.check.analysis.replay import UnknownError
 from grpo_debug.check.analysis.run import Run
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Value
-from grpo_debug.check.model import Level
+from grpo_debug.check.model import NO_LOSS
+from grpo_debug.outcomes import Level
 
 Place = tuple[Site | Value | None, str]  # with a label; the first that exists is the finding's location
 T = TypeVar("T")
@@ -83,8 +84,4 @@ def first(items: Iterable[T]) -> T | None:
 
 
 def require_rollout(run: Run) -> None:
-    require(run.rollouts, run.unreadable or "no policy-gradient loss was seen")
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    require(run.rollouts, run.unreadable or NO_LOSS)

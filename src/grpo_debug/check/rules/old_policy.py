@@ -9,9 +9,11 @@ from grpo_debug.check.analysis.run import Run, Update
 from grpo_debug.check.analysis.structure import Comparison
 from grpo_debug.check.capture.tape import Value, same_weights
 from grpo_debug.check.rules import passes, places
-from grpo_debug.check.rules.base import Family, Fault, Place, first, plural, require
+from grpo_debug.check.rules.base import Family, Fault, Place, first, require
+from grpo_debug.outcomes import counted
 
 FAMILY = Family("Ratio and clip")
+_ENGINE_GAP = 0.05  # in the mean log-prob: allows for another engine's rounding in 16 bits
 
 
 def the_ratio(run: Run) -> Comparison:
@@ -68,7 +70,7 @@ def update_within_batch(run: Run) -> Fault | None:
     drift = max(map(_drift, late))
     return Fault(
         "the policy is updated before the rollout is used up",
-        f"Samples were trained on {plural(steps, 'optimizer step')} after they were drawn, when |ratio - 1| had "
+        f"Samples were trained on {counted(steps, 'optimizer step')} after they were drawn, when |ratio - 1| had "
         f"reached {drift:.3g}.",
         {"steps_before_last_use": steps, "largest_ratio_departure": drift},
         [
@@ -95,7 +97,7 @@ def old_logprob_recomputed(run: Run) -> Fault | None:
         moved = float(changes.max()) if len(changes) else None
         evidence = {"steps_since_draw": len(update.steps_since_draw), "largest_log_prob_change": moved}
         change = "the weights had moved" if moved is None else f"log-probs had moved by up to {moved:.3g}"
-        detail = f"After {plural(len(update.steps_since_draw), 'step')}, {change}"
+        detail = f"After {counted(len(update.steps_since_draw), 'step')}, {change}"
         if not update.structure.ratios:
             where: list[Place] = [
                 (places.product(update), "no ratio here"),
@@ -154,6 +156,23 @@ def old_logprob_attached(run: Run) -> Fault | None:
     )
 
 
+def _disagrees_from_the_start(update: Update) -> Fault | None:
+    """Before the run's first step, no lag can explain a gap. Only a warning, as its cause is out of sight."""
+    gaps = np.abs(np.nan_to_num(update.log_ratio[update.trained]))
+    if update.moves(0, update.score.time) or gaps.mean() < _ENGINE_GAP:
+        return None
+    return Fault(
+        "before any update, the old log-probs are not the scorer's",
+        f"They differ by {gaps.mean():.3g} on average and by up to {gaps.max():.3g}, which is more than rounding.",
+        {"mean_gap": float(gaps.mean()), "largest_gap": float(gaps.max())},
+        [(update.structure.ratios[0].result, "the ratio"), (update.score, "scored here")],
+        fix="The sampler was out of sight, so compare the two by hand: the temperature, top-k and top-p, the weights, "
+        "the attention mask, the shift by one token, and whether padding is in the loss.",
+        level="warning",
+        symptom_of=("dropout-active", "not-a-logprob", "double-softmax", "ratio-not-exp"),
+    )
+
+
 @FAMILY.rule(
     "wrong-old-policy",
     "error",
@@ -166,6 +185,8 @@ def old_logprob_attached(run: Run) -> Fault | None:
 )
 def wrong_old_policy(run: Run) -> Fault | None:
     the_ratio(run)
+    if run.is_unseen:
+        return _disagrees_from_the_start(run.leading[0])
     updates = [update for update in run.leading if update.structure.ratios and update.calls]
     require(updates, "the scored tokens could not be matched with any draw")
     unexplained = {

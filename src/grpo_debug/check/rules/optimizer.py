@@ -6,7 +6,8 @@ from grpo_debug.check.analysis import failures, numerics
 from grpo_debug.check.analysis.run import Run, Update
 from grpo_debug.check.capture.tape import Step, ancestors, descendants, same_weights
 from grpo_debug.check.rules import places
-from grpo_debug.check.rules.base import Family, Fault, Place, first, plural, require, require_rollout
+from grpo_debug.check.rules.base import Family, Fault, Place, first, require, require_rollout
+from grpo_debug.outcomes import counted
 
 FAMILY = Family("Optimizer")
 
@@ -34,7 +35,7 @@ def stale_gradients(run: Run) -> Fault | None:
         if stale or again:
             return Fault(
                 "gradients are not cleared between optimizer steps",
-                f"{plural(len(stale or step.with_gradient), 'parameter tensor')} still held the gradient "
+                f"{counted(len(stale or step.with_gradient), 'parameter tensor')} still held the gradient "
                 "of the step before.",
                 {"parameters": len(stale or step.with_gradient)},
                 [
@@ -79,7 +80,7 @@ def no_update(run: Run) -> Fault | None:
     reason, where, fix = _why_still(update, steps)
     return Fault(
         "the policy's weights do not move",
-        f"{plural(len(signal), 'update')} had advantages other than 0, but {reason}.",
+        f"{counted(len(signal), 'update')} had advantages other than 0, but {reason}.",
         {"updates_with_signal": len(signal), "steps": len(steps)},
         [*where, (update.backwards[0].site, "the gradient is computed here")],
         fix=fix,

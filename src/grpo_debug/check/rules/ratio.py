@@ -85,6 +85,10 @@ def clip_problems(response: Response) -> list[str]:
                 f"a token with a {word} advantage gets no gradient {side} a ratio of {wrong:.2f}, "
                 "where it most needs one"
             )
+    if response.ignores_size and (1, 1) in response.cuts and (-1, -1) not in response.cuts:
+        problems.append(
+            "the clipped term lacks the advantage: large positive ones are capped, and negative ones never clipped"
+        )
     return problems
 
 

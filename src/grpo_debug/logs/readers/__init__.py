@@ -16,7 +16,10 @@ from grpo_debug.logs.table import Table
 
 LARGEST, _HEAD = 2 << 30, 1 << 16
 _IN_A_FOLDER = ("trainer_state.json", "metrics.jsonl", "logging.jsonl", "metrics.csv")
-_FORMATS = "a run folder, trainer_state.json, TRL or verl console output, JSON Lines, CSV and TensorBoard folders"
+_FORMATS = (
+    "a run folder, trainer_state.json, console output (TRL's, verl's, or lines like `step 1 reward 0.5`), JSON "
+    "Lines, CSV and TensorBoard folders"
+)
 
 
 def read(paths: Sequence[Path], names: Names) -> list[Log]:

@@ -1,4 +1,4 @@
-"""Rows among a console's noise: JSON Lines, TRL's Python dicts, and verl's `step:1 - key:value`."""
+"""Rows among a console's noise: JSON Lines, TRL's Python dicts, and verl's `step:1 - key:value`, plain prints."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ _NUMBER = r"(?:(?:np\.float\d+|tensor)\()?([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+
 _ENTRY = re.compile(rf"""['"]([^'"]{{1,200}})['"]\s*:\s*['"]?\s*{_NUMBER}""")
 _PAIR = re.compile(rf"(?<![\w/.@])([A-Za-z_][\w/.@-]{{0,200}}) ?[:=] ?{_NUMBER}")
 _DICT, _PAIRS = re.compile(r"""\{\s*['"]"""), re.compile(r"\bstep ?[:=] ?\d", re.IGNORECASE)
+_PRINTED = re.compile(r"\b(?:step|rollout|iter|iteration|update)[ :=#]{1,9}(\d+)(?:/\d+)?\b(?![.:]\d)", re.IGNORECASE)
+_LOOSE_PAIR = re.compile(rf"(?<![\w/.@])([A-Za-z_][\w/.@-]{{0,200}})[ :=]{{1,9}}{_NUMBER}(%?)")
+_HELD_OUT = re.compile(r"\b(held-out|eval\w*|val|validation|test)\b(?![/-])", re.IGNORECASE)
 _STEP_BEFORE = re.compile(r"step:? (\d+)\W*$", re.IGNORECASE)  # OpenRLHF's "Global step 3: {"
 _BAR = re.compile(r"\s*\d+%\|[^|]*\| *(\d+)/(\d+)")
 _MORE_PAIRS = re.compile(r"(?:[\w/.@:+()-]| (?=-)|(?<=-) )+ ?")
@@ -68,8 +71,19 @@ class _Reader:
             before = _STEP_BEFORE.search(line[max(start.start() - 40, 0) : start.start()])
             self._step = int(before[1]) if before else self._bar and self._bar[0]
             self._continue_dict(line[start.start() :])
-        elif _PAIRS.search(line):
+        elif _PAIRS.search(line) and " - " in line:
             self._pairs = [line]
+        elif step := _PRINTED.search(line):
+            self._add_printed(int(step[1][:15]), line)
+
+    def _add_printed(self, step: int, line: str) -> None:
+        """As a script prints it: "[step 3/80] reward 0.5 | loss=0.1". What follows a word like "eval" is of that."""
+        cut = held_out.start() if (held_out := _HELD_OUT.search(line)) else len(line)
+        row: dict[str, Any] = {"step": step}
+        for prefix, part in (("", line[:cut]), ("eval_", line[cut:])):
+            pairs = _LOOSE_PAIR.findall(part)
+            row |= {prefix + name: value + percent for name, value, percent in pairs if name.lower() != "step"}
+        self._add(row)
 
     def _note_bar(self, line: str) -> None:
         """A dict carries no step, but the bar before it does. A bar with another total is an evaluation's."""
@@ -97,11 +111,7 @@ class _Reader:
         """A paste is wrapped anywhere, even inside a name or a number."""
         last = self._pairs[-1]
         was_cut = ":" in line or last.rstrip().endswith((":", "-")) or (self._pairs[1:] and len(line) < len(last))
-        return (
-            len(self._pairs) < _MOST_WRAPS
-            and " - " in self._pairs[0]
-            and bool(was_cut and _MORE_PAIRS.fullmatch(line.strip()))
-        )
+        return len(self._pairs) < _MOST_WRAPS and bool(was_cut and _MORE_PAIRS.fullmatch(line.strip()))
 
     def end_pairs(self) -> None:
         if self._pairs:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from grpo_debug.check.model import Level
+import numpy as np
+
 from grpo_debug.logs import trends
 from grpo_debug.logs.log import Log, Metric
 from grpo_debug.logs.meanings import MEANINGS
+from grpo_debug.outcomes import Level
 
 FEWEST = 8  # rows that a trend takes
 
@@ -57,15 +59,22 @@ def need(log: Log, *meanings: str, rows: int = FEWEST) -> Metric:
     return metric
 
 
-def has_collapsed(log: Log) -> bool:
+def _fall(log: Log) -> trends.Fall | None:
     reward = log.metrics.get("reward")
-    return reward is not None and len(reward) >= FEWEST and trends.fall(reward.values) is not None
+    return trends.fall(reward.values) if reward is not None and len(reward) >= FEWEST else None
+
+
+def has_collapsed(log: Log) -> bool:
+    return (fall := _fall(log)) is not None and fall.is_collapse
 
 
 def has_learnt(log: Log) -> bool:
     """Much that is alarming in a run that fails is expected in one that has learnt its task."""
     reward = log.metrics.get("reward")
-    return reward is not None and len(reward) >= FEWEST and trends.rises(reward.values) and not has_collapsed(log)
+    if reward is None or len(reward) < FEWEST or _fall(log):
+        return False
+    first, last = trends.ends(reward.values, np.mean)
+    return last > first and trends.rises(reward.values)
 
 
 def began(metric: Metric, level: float, upwards: bool = True) -> int:

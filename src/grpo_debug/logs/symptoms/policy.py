@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from grpo_debug.check.model import Level
 from grpo_debug.logs import trends
 from grpo_debug.logs.log import Log
 from grpo_debug.logs.symptoms.base import Sighting, Symptoms, began, has_collapsed, has_learnt, need
+from grpo_debug.outcomes import Level
 
 SYMPTOMS = Symptoms()
 _OFTEN = 0.3

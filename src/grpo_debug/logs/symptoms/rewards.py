@@ -27,6 +27,8 @@ def tied_shares(log: Log) -> tuple[Metric, Array]:
 def no_signal(log: Log) -> Iterator[Sighting]:
     metric, tied = tied_shares(log)
     if tied[-max(trends.window(tied), 10) :].mean() < _MOSTLY:
+        if not has_learnt(log):  # a spread over the batch, or one group's advantage, may hide any number of ties
+            need(log, "tied_share", rows=3)
         return
     row = trends.surplus_from(tied, _MOSTLY - 1e-6)
     share, solved = float(tied[row:].mean()), has_learnt(log)
@@ -73,7 +75,7 @@ def dead_reward(log: Log) -> Iterator[Sighting]:
 )
 def reward_collapse(log: Log) -> Iterator[Sighting]:
     reward = need(log, "reward")
-    if fall := trends.fall(reward.values):
+    if (fall := trends.fall(reward.values)) and fall.is_collapse:
         flat = trends.constant_from(reward.values)
         stays = len(reward) - flat >= _FEWEST_FLAT
         message = f"the reward fell from {fall.peak:.3g} to {fall.final:.3g}"
@@ -94,9 +96,13 @@ def reward_plateau(log: Log) -> Iterator[Sighting]:
     values, third = reward.values, len(reward) // 3
     first, last, scatter = float(values[:third].mean()), float(values[-third:].mean()), trends.noise(values)
     evidence = {"first_third": first, "last_third": last, "noise": scatter}
-    if has_collapsed(log):
-        return
-    if not trends.rises(values):
+    if fall := trends.fall(values):
+        if not fall.is_collapse:
+            message = f"the reward has fallen from its best of {fall.peak:.3g} to {fall.final:.3g}"
+            yield Sighting(
+                "warning", message, reward, int(reward.steps[fall.row]), {"peak": fall.peak, "final": fall.final}
+            )
+    elif not has_learnt(log):
         message = (
             f"the reward does not rise: {first:.3g} in the first third and {last:.3g} in the last, with a scatter of "
             f"{scatter:.2g} from row to row"

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from grpo_debug.check.model import Level
 from grpo_debug.logs import trends
 from grpo_debug.logs.log import Log
-from grpo_debug.logs.symptoms.base import Sighting, Symptoms, began, need
+from grpo_debug.logs.symptoms.base import LackError, Sighting, Symptoms, began, need
+from grpo_debug.outcomes import Level
 
 SYMPTOMS = Symptoms()
 _SATURATED, _SPIKE = 0.3, 20
@@ -23,20 +23,32 @@ def non_finite(log: Log) -> Iterator[Sighting]:
         meaning: metric for meaning, metric in log.metrics.items() if len(metric.broken) and meaning != "eval_reward"
     }
     if not broken:
-        need(log, "loss", "grad_norm", rows=1)
-        return
+        return (yield from _blanks(log))
     first = min(broken.values(), key=lambda metric: metric.broken[0])
     gradient = broken.get("grad_norm")
     # A skipped step now and then is how a loss scaler works.
     lasts = gradient is not None and (
         len(gradient.broken) > len(gradient) / 4 or gradient.broken[-1] > gradient.steps[-1]
     )
-    level: Level = "error" if lasts or "loss" in broken or "loss" not in log.metrics else "warning"
+    level: Level = "error" if lasts or "loss" in broken else "warning"
     counts = ", ".join(f"{metric.name} on {len(metric.broken):,}" for metric in broken.values())
     message = f"a metric is NaN or inf: {counts} of {log.rows:,} rows" + ". The loss stayed finite" * (
-        level == "warning"
+        level == "warning" and "loss" in log.metrics
     )
     yield Sighting(level, message, first, int(first.broken[0]), {m.name: len(m.broken) for m in broken.values()})
+
+
+def _blanks(log: Log) -> Iterator[Sighting]:
+    """pandas, among others, saves a NaN as a null or a blank."""
+    metric = need(log, "loss", "grad_norm", rows=1)
+    others = (other.steps for meaning, other in log.metrics.items() if meaning != "eval_reward")
+    longest_gap = np.diff(metric.steps).max(initial=1)
+    blank = max((steps[steps > metric.steps[-1] + 2 * longest_gap] for steps in others), key=len)
+    if len(blank) >= 3:
+        message = (
+            f"{metric.name} has no value after step {metric.steps[-1]}, while the log goes on. It may have been NaN"
+        )
+        yield Sighting("warning", message, metric, int(metric.steps[-1] + longest_gap), {"rows": len(blank)})
 
 
 @SYMPTOMS.add(
@@ -47,16 +59,24 @@ def non_finite(log: Log) -> Iterator[Sighting]:
 )
 def ratio_not_one(log: Log) -> Iterator[Sighting]:
     ratio = need(log, "ratio", "ratio_gap", rows=1)
-    value, step = float(ratio.values[0]), int(ratio.steps[0])
-    if ratio is not log.metrics.get("ratio"):
-        if value > 0.5:
-            message = f"before any update, a token's ratio is {value:.3g} away from 1"
-            yield Sighting("warning", message, ratio, step, {"largest_gap": value})
-    elif abs(value - 1) > 0.1:
-        level: Level = "error" if abs(value - 1) > 0.3 and step <= 1 else "warning"
-        yield Sighting(
-            level, f"the mean ratio is {value:.2g} at step {step}, where it should be 1", ratio, step, {"ratio": value}
+    is_mean, value, step = ratio is log.metrics.get("ratio"), float(ratio.values[0]), int(ratio.steps[0])
+    is_off = np.abs(ratio.values - 1) > 0.3 if is_mean else ratio.values > 0.5
+    lasting = np.flatnonzero(trends.rolling(1.0 * is_off, trends.window(is_off)) > 0.5)
+    if is_mean and abs(value - 1) > 0.1:
+        level: Level = "error" if is_off[0] and step <= 1 else "warning"
+        message = f"the mean ratio is {value:.2g} at step {step}, where it should be 1"
+        yield Sighting(level, message, ratio, step, {"ratio": value})
+    elif len(lasting):
+        row, typical = lasting[0] + int(is_off[lasting[0] :].argmax()), float(np.median(ratio.values[is_off]))
+        words = (
+            f"the mean ratio is about {typical:.3g}"
+            if is_mean
+            else f"before any update, a ratio is {typical:.3g} from 1"
         )
+        message = f"{words} on {is_off.sum():,} of {len(ratio):,} rows"
+        yield Sighting("warning", message, ratio, int(ratio.steps[row]), {"typical": typical})
+    else:
+        need(log, "ratio", "ratio_gap", rows=3)
 
 
 @SYMPTOMS.add(
@@ -81,7 +101,7 @@ def gradient_spikes(log: Log) -> Iterator[Sighting]:
     norm = need(log, "grad_norm")
     alive = norm.values[norm.values > 0]
     if len(alive) < 5:
-        return
+        raise LackError("the gradient norm is 0 on nearly every row")
     # Once a task is solved most gradients are tiny, and an ordinary one would look like a spike beside them.
     usual = max(float(np.median(alive)), float(np.median(alive[: max(len(alive) // 4, 5)])))
     if len(spikes := np.flatnonzero(norm.values > _SPIKE * usual)):
