@@ -11,7 +11,7 @@ from grpo_debug.check.analysis.sequences import Sequences
 from grpo_debug.check.analysis.structure import Structure
 from grpo_debug.check.capture import kinds
 from grpo_debug.check.capture.draws import RANKED
-from grpo_debug.check.capture.tape import Backward, Draw, Period, Step
+from grpo_debug.check.capture.tape import Backward, Draw, Period, Step, Value
 
 _PERIODS_RECALLED = 20  # whose draws a replay buffer may still hold
 _MOST_UPDATES = 32  # analysed in each rollout

@@ -138,7 +138,9 @@ def wrong_grouping(run: Run) -> Fault | None:
         prompts = len(alignment.prompts_in(mixed[0]))
         return Fault(
             "the baseline is shared by samples of different prompts",
-            f"Changing one reward moves the baseline of {len(mixed[0])} samples, from {prompts} different prompts.",
+            f"Changing one reward moves the baseline of {len(mixed[0])} samples, from {prompts} different prompts."
+            + " With the sampler out of sight, samples shuffled apart from their advantages look the same."
+            * run.is_unseen,
             {"samples_per_baseline": len(mixed[0]), "prompts_per_baseline": prompts, "mixed_baselines": len(mixed)},
             _baseline(advantage),
         )
