@@ -53,7 +53,7 @@ def test_from_dealt_to_solved(tmp_path):
     (tmp_path / "d/train.py").write_text(drill("solution", "d", "--script"))
     solved = drill("grade", "d")
     assert "Solved: 3 of 3 fixed" in solved
-    assert "4 hints, solution seen" in solved
+    assert "4 hints, answers seen" in solved
     key = Drill(tmp_path / "d").key
     drill("reset", "d")
     assert [(tmp_path / "d" / name).read_text() for name in ("train.py", "attempt-1.py")] == [key.script, key.solution]

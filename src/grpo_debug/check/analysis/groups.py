@@ -169,9 +169,9 @@ def _join_recomputed(samples: list[Sample]) -> None:
             if centring and centring.average is sample.pool and all(not part.shape for part in centring.average.inputs):
                 averaged = [*centring.average.inputs, *([centring.rewards] if with_own else [])]
                 by_inputs[tuple(sorted(map(id, averaged)))].append(sample)
-        # Equal constants are one object, so two true groups can have the same inputs. They then have too many samples.
+        # Equal constants are one object, so two true groups of them can have the same inputs. Those stay apart.
         for inputs, members in by_inputs.items():
-            if 2 < len(inputs) >= len(members):
+            if len(set(inputs)) == len(inputs) >= max(len(members), 4):
                 for member in members:
                     member.pool = members[0].pool
 

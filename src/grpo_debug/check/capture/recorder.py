@@ -74,7 +74,9 @@ class Recorder:
     `on_long_period` gets one that has had several steps and no new draw, and may set `ignores_draws`.
     """
 
-    def __init__(self, on_period: Callable[[Period], None], on_long_period: Callable[[Period], None]) -> None:
+    def __init__(
+        self, on_period: Callable[[Period], None], on_long_period: Callable[[Period], None] = lambda _: None
+    ) -> None:
         self.paused = 0
         self.book = WeightBook()
         self.tracker = Tracker(self.book)
