@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_debug.check.analysis import groups
+from grpo_debug.check.analysis import groups, rollouts
 from grpo_debug.check.analysis.replay import neutral_torch
 from grpo_debug.check.analysis.run import Run
 from grpo_debug.check.capture.recorder import Recorder
@@ -33,7 +33,7 @@ def record(loss_of, rewards, order=None, seed=0):
         loss_of(logp, advantages).backward()
     assert not recorder.faults
     run = Run()
-    run.add(recorder.period)
+    rollouts.add(run, recorder.period)
     return run.rollouts[0]
 
 
