@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -48,6 +49,14 @@ def test_a_check_is_explained_with_its_topic():
     shown = invoke("explain", "Missing_Epsilon").stdout
     assert all(part in shown for part in ("missing-epsilon (error)", "advantage: How does", "✓", "(std(r) + ε)"))
     assert json.loads(invoke("explain", "missing-epsilon", "--format", "json").stdout)["topic"] == "missing-epsilon"
+
+
+def test_every_topic_and_check_id_is_accepted(monkeypatch):
+    quick = lesson.run("sampling", 0)
+    monkeypatch.setattr(lesson, "run", lambda topic, seed: replace(quick, topic=TOPICS[topic]))
+    names = [*TOPICS, *RULES]
+    assert [json.loads(invoke("explain", name, "--format", "json").stdout)["topic"] for name in names] == names
+    assert "several causes" in invoke("explain", "reward-collapse", status=2).stderr
 
 
 def test_a_claim_that_fails_is_not_ticked(monkeypatch):

@@ -34,7 +34,7 @@ def explain(
         if html:
             terminal.fail("Name a topic for the page, or give --all for the study sheet.")
         return _list(output_format)
-    if name in SYMPTOMS and name not in BUGS:
+    if name in SYMPTOMS and name not in BUGS and name not in TOPICS:
         terminal.fail(f"{name} is a symptom, with several causes. Explain one of: {', '.join(SYMPTOMS[name].checks)}.")
     name = name and terminal.require_known(name, [*TOPICS, *BUGS], "topic or check")
     topics = [BUGS[name].topic if name in BUGS else name] if name else list(TOPICS)
