@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint docs benchmark accuracy speed sweep
+.PHONY: demo test lint docs benchmark accuracy speed sweep cost reading
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -37,3 +37,9 @@ speed: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python benchmarks/drill_sweep.py
+
+cost: $(READY)
+	$(BIN)/python benchmarks/real_cost.py
+
+reading: $(READY)
+	$(BIN)/python benchmarks/log_reading.py

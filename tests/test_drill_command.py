@@ -13,6 +13,8 @@ from harness import COMMAND, ROOT, edit, invoke, run_command
 from grpo_debug.drill import kit
 from grpo_debug.drill.catalogue import CLASSIC
 from grpo_debug.drill.folder import Drill
+from grpo_debug.figures.page import prose
+from grpo_debug.learn.topics import BUGS
 
 
 @pytest.fixture(autouse=True)
@@ -123,6 +125,7 @@ def test_a_kit(tmp_path):
     page = (first.path.parent / kit.PAGE).read_text()
     assert all(f"{bug.check} <small>line {first.key.lines_of(bug)[0]}" in page for bug in first.key.bugs)
     assert "-&gt; None" in page
+    assert all(prose(BUGS[bug.check].answer) in page for bug in first.key.bugs)
 
 
 def test_a_drill_of_format_1_opens(tmp_path):

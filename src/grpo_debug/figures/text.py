@@ -97,9 +97,10 @@ def _grid(console: Console, plot: Plot) -> None:
                 if row[column][0] == " " or column % (number + 1) == 0:  # lines that coincide take turns
                     row[column] = _MARKERS[number], _STYLES[number]
     paragraph(console, plot.title + (" (log scale)" if plot.log_y else ""), "bold")
+    middle = 0.0 if low < 0 < high else (low + high) / 2
+    levels = {round((high - level) / (high - low) * (_ROWS - 1)): level for level in (middle, high, low)}
     for number, row in enumerate(cells):
-        level = high - (high - low) * number / (_ROWS - 1)
-        label = cell_text(10**level if plot.log_y else level) if number % 4 == 0 else ""
+        label = cell_text(10 ** levels[number] if plot.log_y else levels[number]) if number in levels else ""
         console.print(Text.assemble(f"{label:>9} │", *row), no_wrap=True, crop=True)
     ends = f"{cell_text(left):<8}{plot.x_label:^{_COLUMNS - 16}}{cell_text(right):>8}"
     console.print(Text(f"{'':9} └{'─' * _COLUMNS}\n{'':11}{ends}"), no_wrap=True, crop=True)

@@ -231,7 +231,7 @@ EXPERIMENTS = [
         _baseline_figures,
         {
             "unbiased": Claim(
-                "No baseline and the leave-one-out baseline both give the true gradient.",
+                "With no baseline, and with the leave-one-out baseline, the expected gradient is the true one.",
                 lambda m: all(_is_scaled(m, name, 1) for name in ("none", "none, rewards + 5", "leave one out")),
             ),
             "own-reward": Claim(
@@ -240,7 +240,7 @@ EXPERIMENTS = [
                 lambda m: _is_scaled(m, "group mean", 1 - 1 / _SMALL_GROUP),
             ),
             "variance": Claim(
-                "A baseline lowers the variance; with an offset in the rewards, over 50 times.",
+                "The group's mean lowers the variance; with an offset in the rewards, over 50 times.",
                 lambda m: (
                     (noise := m["estimators"]["group mean"]["noise"]) < m["estimators"]["none"]["noise"]
                     and 50 * noise < m["estimators"]["none, rewards + 5"]["noise"]
