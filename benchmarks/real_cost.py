@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 
 RUN = [str(Path(__file__).with_name("trl_run.py")), "HuggingFaceTB/SmolLM2-135M-Instruct"]
 STEPS, TIME_ALLOWED, MEMORY_ALLOWED = 4, 1.10, 1.15
+PAIRS = 3  # of runs, bare then checked: one pair varies by as much as checking costs
 # The stop token is ruled out, so that the second has just ten times the first's drawn tokens.
 SIZES = {"8 x 8 tokens": 8, "8 x 80 tokens": 80}
 
@@ -29,13 +31,18 @@ def measure(length, checked):
 def main():
     missed = False
     for name, length in SIZES.items():
-        (bare_time, bare_peak), (time, peak) = (measure(length, checked) for checked in (False, True))
-        print(
-            f"{name}: {bare_time:.2f} s a step bare, {time:.2f} checked ({time / bare_time:.3f} times); "
-            f"{bare_peak:.2f} GB bare, {peak:.2f} checked ({peak / bare_peak:.3f} times)",
-            flush=True,
-        )
-        missed |= time > TIME_ALLOWED * bare_time or peak > MEMORY_ALLOWED * bare_peak
+        ratios = []
+        for _ in range(PAIRS):
+            (bare_time, bare_peak), (time, peak) = (measure(length, checked) for checked in (False, True))
+            ratios.append((time / bare_time, peak / bare_peak))
+            print(
+                f"{name}: {bare_time:.2f} s a step bare, {time:.2f} checked; "
+                f"{bare_peak:.2f} GB bare, {peak:.2f} checked",
+                flush=True,
+            )
+        time_ratio, memory_ratio = map(statistics.median, zip(*ratios, strict=True))
+        print(f"{name}, median: {time_ratio:.3f} times the time, {memory_ratio:.3f} times the memory", flush=True)
+        missed |= time_ratio > TIME_ALLOWED or memory_ratio > MEMORY_ALLOWED
     return missed
 
 

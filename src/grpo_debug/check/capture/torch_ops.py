@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # Inside a network, these start a lineage: the module may be sampling, scoring or computing the loss.
 _SEEDS = kinds.SOFTMAXES | {"gather", "take_along_dim", "multinomial", "gumbel_softmax", "argmax", *picks.CLASS_LOSSES}
+# Inside a network, these end one. Rotary position tables would otherwise be followed into every layer, at every token.
+_NOT_FOLLOWED = kinds.MIXERS | {"sin", "cos", "polar"}
 _REVERSED = {"rsub": ("sub", operator.sub), "rdiv": ("div", operator.truediv)}
 _TESTS = ("bool", "equal", "allclose", "is_nonzero", "contains")
 _INSPECTIONS = ("isfinite", "isnan", "isinf", "item", "float")
@@ -108,6 +110,8 @@ class TorchTap(TorchFunctionMode):
         tensors = _tensors(args, kwargs)
         if network.dropout is None and networks.drops_out(name, args, kwargs):
             network.dropout = sites.here()
+        if tensors and name not in _SEEDS and name != "getitem" and self._tracker.are_all_strangers(tensors):
+            return func(*args, **kwargs)  # nearly every operation leaves here, so it decides what checking costs
         weighted = any(isinstance(tensor, torch.nn.Parameter) for tensor in tensors)
         if weighted and name not in _SEEDS and name != "broadcast_tensors":
             result = func(*args, **kwargs)
@@ -116,7 +120,7 @@ class TorchTap(TorchFunctionMode):
             return result
         known = [self._tracker.peek(tensor) for tensor in tensors]
         hot = any(value is not None and value.hot_in == network.time for value in known)
-        follow = (hot or all(known) or self._is_seed(name, args, tensors)) and name not in kinds.MIXERS
+        follow = (hot or all(known) or self._is_seed(name, args, tensors)) and name not in _NOT_FOLLOWED
         if not follow or name.startswith("set_") or _inside_custom_function():
             if in_place and known and known[0]:
                 self._tracker.forget(tensors[0])
@@ -130,7 +134,7 @@ class TorchTap(TorchFunctionMode):
         return self._record(func, name, in_place, args, kwargs, network.time if hot or not all(known) else 0)
 
     def _is_seed(self, name: str, args: tuple[Any, ...], tensors: list[Tensor]) -> bool:
-        if not tensors or not tensors[0].is_floating_point() or tensors[0].ndim > 3:  # more axes: attention
+        if not tensors or tensors[0].ndim > 3 or not tensors[0].is_floating_point():  # more axes: attention
             return False
         if name == "getitem":
             wide = tensors[0].ndim > 0 and tensors[0].shape[-1] in self._recorder.vocabularies

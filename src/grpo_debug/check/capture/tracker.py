@@ -79,6 +79,13 @@ class Tracker:
         entry = self._objects.get(id(item)) or self._numbers.get(id(item))
         return entry[1] if entry else None
 
+    def are_all_strangers(self, tensors: list[Tensor]) -> bool:
+        """None is on the tape, and none is a parameter."""
+        for tensor in tensors:  # noqa: SIM110 - a generator takes twice as long
+            if type(tensor) is not Tensor or id(tensor) in self._objects:
+                return False
+        return True
+
     def forget(self, item: Any) -> None:
         self._objects.pop(id(item), None)
 

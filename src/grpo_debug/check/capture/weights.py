@@ -70,7 +70,8 @@ class WeightBook:
         self._versions.clear()
 
     def version(self, parameters: Iterable[Tensor]) -> Weights:
-        by_address = {self.register(parameter): parameter for parameter in parameters}
+        with torch._C.DisableTorchFunction():  # or each address of each pass is a detour through our own tap
+            by_address = {self.register(parameter): parameter for parameter in parameters}
         key = tuple(by_address)
         if key not in self._versions:
             unknown = {address: tensor for address, tensor in by_address.items() if address not in self._digests}
