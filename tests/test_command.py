@@ -186,3 +186,19 @@ def test_the_correct_example_is_quiet():
     assert "No findings in 3 rollouts" in done.stdout
     assert "Ratio trace" in done.stdout
     assert "advantages" in done.stdout.partition("Tensors")[2]
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["check", "train.py", "--steps", "3"], "grpo-debug check SCRIPT -- --steps"),
+        (["logs", "log.csv", "--format", "xml"], "See `grpo-debug logs --help`."),
+        (["drill", "new", "--[bold]"], "--[bold]"),
+        (["chek"], "'chek'"),
+    ],
+)
+def test_a_wrong_command_line_reads_like_any_other_error(tmp_path, args, words):
+    done = run_command(tmp_path, *args)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("error: ")
+    assert words in done.stderr
