@@ -11,7 +11,13 @@ import typer
 from grpo_debug import __version__
 from grpo_debug.cli import check, drill, explain, logs, progress, quiz, round, train, usage
 
-app = typer.Typer(cls=usage.Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=usage.Commands,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 app.command(no_args_is_help=True)(check.check)
 app.command(no_args_is_help=True)(logs.logs)
 app.command(no_args_is_help=True)(train.train)

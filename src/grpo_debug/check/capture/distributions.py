@@ -18,7 +18,7 @@ _LONGEST_CHAIN = 40
 def summarise(logp: Tensor, ranking: Tensor | None = None) -> Rows:
     """`logp` is [rows, vocabulary]. The entries kept are the highest of `ranking`, by default of `logp`."""
     ids = (logp if ranking is None else ranking).topk(min(ENTRIES_KEPT, logp.shape[-1])).indices
-    return Rows(ids, logp.gather(-1, ids), (logp > IMPOSSIBLE_LOGP).sum(-1), logp.shape[-1])
+    return Rows(ids, logp.gather(-1, ids), (logp > IMPOSSIBLE_LOGP).sum(-1, dtype=torch.int32), logp.shape[-1])
 
 
 def mostly(condition: Tensor) -> bool:

@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from grpo_debug.check.capture import draws, families, fused, python_ops, sites
 from grpo_debug.check.capture.networks import NetworkPass
 from grpo_debug.check.capture.optimizers import BY_HAND, OptimizerWatch
+from grpo_debug.check.capture.repeats import DecodingLoop
 from grpo_debug.check.capture.tape import Backward, Draw, Op, Period, Step, Value
 from grpo_debug.check.capture.torch_ops import TorchTap
 from grpo_debug.check.capture.tracker import Tracker
@@ -83,6 +84,7 @@ class Recorder:
         self.optimizers = OptimizerWatch(self)
         self.period = Period()
         self.network: NetworkPass | None = None
+        self._loop = DecodingLoop()
         self.vocabularies: set[int] = set()
         self.failed: tuple[Exception, Op | None] | None = None
         self.faults: dict[str, Exception] = {}
@@ -118,7 +120,7 @@ class Recorder:
         ):
             self.period = Period(reseeded=period.reseeded)
             self._on_period(period)
-        self.has_drawn = True
+        self.has_drawn = self._loop.has_drawn = True
         if not self.ignores_draws:
             self.period.draws.append(draw)
         if draw.rows is not None:
@@ -230,10 +232,15 @@ class Recorder:
     def _watch_module(self, call: Callable[..., Any]) -> Callable[..., Any]:
         # Global module hooks would do, but they do not see keyword arguments in every torch we support.
         def watched(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self.network is not None or not self.listening() or next(module.parameters(), None) is None:
+            if not self.listening():
+                return call(module, *args, **kwargs)
+            if self.network is not None:
+                return self._in_layer(module, self.network, functools.partial(call, module, *args, **kwargs))
+            if next(module.parameters(), None) is None:
                 return call(module, *args, **kwargs)
             self.compiled |= hasattr(module, "_orig_mod")
             network = self.network = NetworkPass(self.tracker, self.book, sites.here())
+            self._loop.begin(module, network)
             network.note_arguments([*args, *kwargs.values()])
             try:
                 output = call(module, *args, **kwargs)
@@ -244,3 +251,9 @@ class Recorder:
             return output
 
         return watched
+
+    def _in_layer(self, layer: torch.nn.Module, network: NetworkPass, call: Callable[[], Any]) -> Any:
+        if not self._loop.can_skip(layer):
+            return self._loop.observe(layer, network, call)
+        with self.pause(), TorchTap.lifted():
+            return call()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from grpo_debug.check.capture import draws, kinds, networks, picks, sites
 from grpo_debug.check.capture.networks import NetworkPass
@@ -51,6 +52,11 @@ class TorchTap(TorchFunctionMode):
         self._tracker = recorder.tracker
         self._described: dict[Any, tuple[str, bool]] = {}
         self._gradients: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    @staticmethod
+    def lifted() -> AbstractContextManager[object]:
+        """Takes the tap off for a block, and leaves the script's own modes and tensor subclasses as they are."""
+        return _pop_mode_temporarily() if isinstance(_get_current_function_mode(), TorchTap) else nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
