@@ -12,6 +12,17 @@ def test_case(case, tmp_path):
     assert grade(case, tmp_path) == {}
 
 
+def episodes_in_lists():
+    names = "clean hint-tokens-get-advantage baseline-unused k1-in-advantages constant-groups-removed"
+    cases = {case.name: case for case in load_cases(ROOT / "benchmarks" / "cases")}
+    return [cases[f"datums/{name}"] for name in (*names.split(), "input-shifted-with-targets")]
+
+
+@pytest.mark.parametrize("case", episodes_in_lists(), ids=lambda case: case.name)
+def test_two_turns_that_pass_through_python_lists(case, tmp_path):
+    assert grade(case, tmp_path, 3) == {}
+
+
 def test_every_check_has_a_firing_case_and_a_near_miss():
     assert len(RULES) == 38
     assert {check for case in CASES for check in case.expect} == RULES.keys()

@@ -6,7 +6,7 @@ centring, or what results from dividing one by a spread of the same rewards.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -178,6 +178,7 @@ def guess(values: list[Value], from_scores: set[Value]) -> list[Advantage]:
     ranked = [(_plausibility(uses), uses) for uses in by_site.values()]
     best = max((rank for rank, _ in ranked), default=0)
     roots = {_origin(factor) for rank, uses in ranked if rank == best > 0 for _, factor in uses}
+    roots = {part for root in roots for part in _repeated_floats(root) or [root]}
     return [Advantage(root) for root in sorted(roots, key=lambda root: root.time) if root.floating]
 
 
@@ -207,6 +208,15 @@ def _origin(factor: Value) -> Value:
         if len(parents) != 1 or not parents[0].floating:
             return factor
         factor = parents[0]
+
+
+def _repeated_floats(table: Value) -> set[Value]:
+    """The floats behind a table that was built from lists, each float repeated along its sample's tokens."""
+    behind = ancestors([table], lambda value: value.name not in kinds.COPIES or not value.shape)
+    rows = [value for value in behind if value.name in _FROM_LISTS and value.shape]
+    floats = Counter(parent for row in rows for parent in row.inputs if parent.op and not parent.shape)
+    is_all = set(np.unique(as_array(table.data)).tolist()) <= {0.0, *(float(np.float32(part.data)) for part in floats)}
+    return set(floats) if is_all and floats.total() > len(floats) and len(floats) <= len(rows) else set()
 
 
 def first_rewards(advantages: list[Advantage]) -> set[Value]:

@@ -10,6 +10,7 @@ import numpy as np
 from grpo_debug.check.analysis.memory import remembered
 from grpo_debug.check.analysis.replay import as_array
 from grpo_debug.check.analysis.run import Update
+from grpo_debug.check.analysis.sequences import inputs_of
 from grpo_debug.check.capture.draws import DETERMINISTIC, RANKED
 from grpo_debug.check.capture.tape import Array, Draw, Rows, Value, ancestors
 
@@ -151,7 +152,7 @@ def _fit_rows(update: Update, found: Agreement, tokens: Array) -> None:
     if found.differing and (unshaped or "logits" not in found.causes):
         astray = scoring_error > update.tolerance
         if np.mean(astray) > 0.1 or (np.nanmax(scoring_error, initial=0) < 1e-6 and not _steady(scoring)):
-            found.shift = _shift(update, draws, scored)
+            found.shift = _shift(update, draws, scored) or int(_shown_its_answers(update, tokens))
             found.causes.add("shift" if found.shift else _other_pass(update, found))
             scoring = (
                 np.where(astray | ~np.isfinite(scoring_error), np.nan, scoring) if not found.shift else scoring * np.nan
@@ -199,6 +200,19 @@ def _shift(update: Update, draws: Array, scored: list[Row]) -> int:
         if len(fits) > 2 and np.mean(close) > 0.5 and _steady(slopes[close]):
             return shift
     return 0
+
+
+def _shown_its_answers(update: Update, tokens: Array) -> bool:
+    """Each token is scored at the position where it was fed in, so by the logits that predict the one after."""
+    for token in tokens:
+        owner = update.owner[token]
+        score = update.structure.scores[owner]
+        fed = inputs_of(score.source)
+        if fed is None or fed.size != score.size:
+            return False
+        if fed.ravel()[token - np.searchsorted(update.owner, owner)] != update.token[token]:
+            return False
+    return len(set(update.token[tokens].tolist())) > 2
 
 
 def _fit_values(update: Update, found: Agreement, tokens: Array, differs: Array) -> None:

@@ -57,6 +57,14 @@ def of(update: Update) -> Averaging:
     )
 
 
+def is_discarded(update: Update, following: Update) -> bool:
+    """Its sound gradient was cleared unused, and the same line went on with other samples."""
+    if update.steps or not all(backward.ran and backward.finite_gradients for backward in update.backwards):
+        return False
+    ours, theirs = (set(each.matches.draw[each.drawn].tolist()) for each in (update, following))
+    return update.backwards[0].site == following.backwards[0].site and len(ours - theirs) > len(ours) / 2
+
+
 def _micro_batches(update: Update, tokens: Array) -> list[Array]:
     """One for each backward pass; under a single one, one for each pass of the network."""
     scores = update.structure.scores

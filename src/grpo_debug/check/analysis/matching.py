@@ -140,8 +140,40 @@ class _Run:
 
     targets: Array
     draws: Array
-    agreeing: int  # trained tokens whose log-prob is the draw's
+    agrees: Array  # a trained token whose log-prob is the draw's
     in_context: bool = False  # the scorer was given the sequence's own prompt and tokens
+
+    def only(self, keep: Array) -> _Run:
+        return _Run(self.targets[keep], self.draws[keep], self.agrees[keep], self.in_context)
+
+
+class _Turns:
+    """The unbroken stretches of trained tokens in one row."""
+
+    def __init__(self, row: Array, wanted: Array) -> None:
+        starts = np.diff(wanted.astype(int), prepend=0) > 0
+        self._row, self._turn = row, np.cumsum(starts) * wanted  # 0 outside every turn
+        self._sizes = np.bincount(self._turn)
+
+    def _shares(self, targets: Array) -> Array:
+        shares = np.bincount(self._of(targets), minlength=len(self._sizes)) / self._sizes.clip(min=1)
+        return np.concatenate([[0], shares[1:]])
+
+    def _of(self, targets: Array) -> Array:
+        return np.asarray(self._turn[np.searchsorted(self._row, targets)])
+
+    def one_covered(self, run: _Run) -> bool:
+        return len(self._sizes) > 2 and bool((self._shares(run.targets) == 1).any())
+
+    def strays(self, run: _Run) -> Array:
+        """Inserted text shifts the next turn, where the run then meets equal tokens only by chance."""
+        fits, turns = self._shares(run.targets) + self._shares(run.targets[run.agrees]), self._of(run.targets)
+        piece = np.cumsum(np.diff(np.searchsorted(self._row, run.targets), prepend=0) > 1)
+        vouched = (np.bincount(piece, run.agrees) / np.bincount(piece).clip(min=1))[piece]
+        is_tail = np.cumsum(run.agrees[::-1])[::-1] == 0
+        unvouched = run.agrees.any() & ((vouched == 0) | (is_tail & (vouched > 0.5)))
+        strays = (turns > 0) & (unvouched | (fits[turns] < 0.75 * fits.max()))
+        return np.asarray(strays & ((turns > 0) & ~strays).any())
 
 
 class _Aligner:
@@ -151,11 +183,13 @@ class _Aligner:
         self._values = np.stack([scored.logp, scored.old_logp])
         self._favourites = np.concatenate([_favourites(score) for score in scored.scores])
         self._used = np.zeros(len(sequences), dtype=bool)
+        self._trained = self._used.copy()  # inserted text may equal a draw by chance, and must not use it up
         self._states: dict[tuple[bytes, int], list[int]] = defaultdict(list)
         self._last = -1
 
     def _take(self, entries: Array | int, draws: Array | int, sure: bool) -> None:
         self._matches.draw[entries], self._matches.sure[entries], self._used[draws] = draws, sure, True
+        self._trained[draws] |= self._wanted[entries]
 
     def by_input(self, score: Value, span: Array) -> bool:
         """For a policy that sees one state at a time: the same state and the same action."""
@@ -195,15 +229,23 @@ class _Aligner:
         prompted = self._prompted(text) if text is not None and sequences.autoregressive else {}
         home, slots = -1, self._slots[row[self._wanted[row]]]
         holds_several = slots.min() < 0 or slots.min() < slots.max()
-        for run in self._runs(row, text, prompted):
+        turns, put_off = _Turns(row, self._wanted[row]), []
+        for whole in self._runs(row, text, prompted):
+            strays = turns.strays(whole)
+            run = whole.only(~strays)
+            agreeing = int(run.agrees.sum())
             free = matched[run.targets] < 0
-            trained = int((free & self._wanted[run.targets]).sum())
             start = int(sequences.start[run.draws[0]])
+            if start == home and agreeing and sequences.autoregressive:  # an insertion may end as the last turn did
+                free &= run.agrees | ~self._trained[run.draws]
+            needed = free & self._wanted[run.targets]
+            trained = int(needed.sum())
             long = trained >= _LONG_RUN and trained > 0.7 * (np.ptp(run.targets[free]) + 1)
             if home >= 0 and sequences.autoregressive:  # a row may go on after an insertion, or hold more sequences
-                resumes = start == home and run.agreeing > 0
-                another = holds_several and run.draws[0] == start and run.agreeing == trained and free.all()
-                if not (long or resumes or another) or self._used[run.draws[free]].any():
+                resumes = start == home and (agreeing > 0 or turns.one_covered(run))
+                opens = run.draws[needed][:1].tolist() == [start] and agreeing == trained and free.all()
+                another = opens and (holds_several or turns.one_covered(run))
+                if not (long or resumes or another) or self._trained[run.draws[needed]].any():
                     continue
             if not trained:
                 continue
@@ -212,11 +254,15 @@ class _Aligner:
                 and (self._favourites[run.targets] == sequences.favourites[run.draws]).all()
             )
             home = start if home < 0 else home
-            exact = run.agreeing >= trained and self._tolerance < 0.01
-            sure = run.in_context or exact if prompted else bool(run.agreeing or long or alike)
+            exact = agreeing >= trained and self._tolerance < 0.01
+            sure = run.in_context or exact if prompted else bool(agreeing or long or alike)
             self._take(run.targets[free], run.draws[free], sure)
             if (matched[row][self._wanted[row]] >= 0).all():
                 return
+            put_off.append(whole.only(strays))
+        for run in put_off:
+            free = (matched[run.targets] < 0) & ~self._trained[run.draws]
+            self._take(run.targets[free], run.draws[free], False)
 
     def _runs(self, row: Array, text: Array | None, prompted: dict[int, bytes]) -> Iterator[_Run]:
         sequences = self._sequences
@@ -258,7 +304,7 @@ class _Aligner:
             # A packed row shows many prompts, and a short completion may have followed several of them.
             rivals = firsts[in_context & (np.abs(merits - merits[run]) < 1)]
             alone = len({prompted[start] for start in sequences.start[rivals].tolist()}) == 1
-            yield _Run(row[entries[part]], draws[part], int(agrees[part].sum()), bool(in_context[run]) and alone)
+            yield _Run(row[entries[part]], draws[part], agrees[part], bool(in_context[run]) and alone)
 
     def _in_context(self, row: Array, entries: Array, draws: Array, text: Array, prompted: dict[int, bytes]) -> bool:
         """Whether the scorer was given the row's trained tokens just where these draws' prompt puts them."""

@@ -10,7 +10,7 @@ from grpo_debug.check.analysis import exact_kl, structure
 from grpo_debug.check.analysis.advantages import operands
 from grpo_debug.check.analysis.penalty import Effect, Penalty
 from grpo_debug.check.analysis.probe import NEGLIGIBLE, Probe, Reading
-from grpo_debug.check.analysis.replay import Replay, as_array, like
+from grpo_debug.check.analysis.replay import Replay, UnknownError, as_array, like
 from grpo_debug.check.analysis.structure import Comparison
 from grpo_debug.check.capture.tape import Value
 
@@ -26,13 +26,16 @@ def estimator_of(far_pull: float, slope: float) -> str | None:
 
 
 def find(probe: Probe) -> list[Penalty]:
+    if any(ratio.theirs is ratio.ours for ratio in probe.structure.ratios):
+        raise UnknownError("the ratio divides the scores by themselves, so they cannot be moved apart")
     by_site: dict[object, list[Comparison]] = defaultdict(list)
     for comparison in probe.structure.comparisons:
         by_site[structure.origin(comparison.theirs).site, comparison in probe.structure.ratios].append(comparison)
     sampled = [_sampled(probe, comparisons) for comparisons in by_site.values()]
     frozen = _outside_gradient(probe)
     if frozen:  # the old log-probs in it change the loss too, but that is not a second term
-        sampled = [penalty for penalty in sampled if penalty and not (penalty.is_old and penalty.effect == "detached")]
+        weighs_ratio = frozen.effect != "detached"
+        sampled = [p for p in sampled if p and not (p.is_old and (weighs_ratio or p.effect == "detached"))]
     return [penalty for penalty in (*sampled, exact_kl.find(probe), frozen) if penalty]
 
 
@@ -90,12 +93,15 @@ def _outside_gradient(probe: Probe) -> Penalty | None:
     """Two sets of frozen scores compared: a KL in the reward, in the advantage, or added as a constant."""
     found = probe.structure
     policy = structure.addresses(found.scores[0])
+    old = {address for ratio in found.ratios for address in structure.addresses(structure.origin(ratio.theirs))}
     known = {comparison.result for comparison in found.comparisons}
     for value in found.values:
         pair = operands(value) if value.name == "sub" and not value.requires_grad and value not in known else None
         if pair is None or not all(side.source and side.picked for side in pair) or pair[0].size != pair[1].size:
             continue
         foreign = [side for side in pair if structure.addresses(side).isdisjoint(policy)]
+        if len(foreign) == 2:  # the sampler is a copy of the policy
+            foreign = [side for side in foreign if structure.addresses(side).isdisjoint(old)]
         if len(foreign) == 1 and (effect := _effect_of_raising(probe, foreign[0])):
             gap = float(np.nanmax(np.abs(as_array(value.data))))
             estimator = "a constant" if effect == "detached" else "k1 in the reward"

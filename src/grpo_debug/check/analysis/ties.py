@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -95,13 +96,19 @@ def _branches_on_ties(update: Update, rewards: set[Value], scored: set[Value], b
             continue
         if all(flipped(guard, trial) for trial in trials):
             return True
-    return False
+    # The test may be made on the same rewards, summed or looked up a second time.
+    seen = Counter(number for test in tests(update.period) if test.place.time < before for number in test.rewards)
+    return Counter(number for reward in rewards for number in as_array(reward.data).ravel().tolist()) <= seen
 
 
 @dataclass(frozen=True)
 class TieTest:
     place: Value
-    tied: bool
+    rewards: tuple[float, ...]
+
+    @property
+    def tied(self) -> bool:
+        return bool(np.ptp(self.rewards) == 0)
 
 
 def tests(period: Period) -> list[TieTest]:
@@ -124,7 +131,7 @@ def tests(period: Period) -> list[TieTest]:
             and guard.time > period.draws[0].time
             and any(v.floating for v in spread.inputs)
         ):
-            by_site.setdefault(guard.site, []).append(TieTest(guard, bool(np.ptp(rewards) == 0)))
+            by_site.setdefault(guard.site, []).append(TieTest(guard, tuple(rewards.tolist())))
     return max(by_site.values(), key=len, default=[])
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from grpo_debug.check.analysis import averaging, groups
@@ -230,7 +232,28 @@ def uneven_normalization(run: Run) -> Fault | None:
                     (places.reduction(update), "summed here"),
                 ],
             )
-    return None
+    return _discarded_micro_batches(run)
+
+
+def _discarded_micro_batches(run: Run) -> Fault | None:
+    """A step skipped now and then is a guard. Before every step, it is a `zero_grad` in the wrong place."""
+    pairs = [pair for rollout in run.rollouts for pair in itertools.pairwise(rollout.updates) if pair[1].policy_steps]
+    steps = sum(bool(update.policy_steps) for update in run.updates)
+    if steps < 2 or len(pairs) < steps or not all(averaging.is_discarded(*pair) for pair in pairs):
+        return None
+    lost, kept = pairs[0]
+    return Fault(
+        "the gradients of earlier micro-batches are cleared before the step",
+        f"Before each of {steps} steps, gradients of other samples were computed and thrown away. "
+        f"{len(lost.drawn)} tokens of the first batch got no weight, and {len(kept.drawn)} got all of it.",
+        {"steps": steps, "tokens_discarded": len(lost.drawn), "tokens_applied": len(kept.drawn)},
+        [
+            (lost.period.cleared, "cleared here"),
+            (lost.backwards[0].site, "accumulated here"),
+            (kept.policy_steps[0].site, "applied here"),
+        ],
+        fix="Call `optimizer.zero_grad()` just after `optimizer.step()`, and not between the micro-batches.",
+    )
 
 
 def _are_groups(update: Update, found: averaging.Averaging, baselines: list[list[groups.Sample]]) -> bool:
