@@ -1,6 +1,7 @@
 """The checker inside the caller's own process, and on a notebook."""
 
 import gc
+import itertools
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from harness import ROOT, check_request, edit, run_command
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grpo_debug
+from grpo_debug.check.capture import draws
 from grpo_debug.check.capture.tape import Value
 from grpo_debug.check.request import Request
 
@@ -68,6 +70,24 @@ def test_nothing_judged_is_not_clean_and_an_exception_goes_on():
     with pytest.raises(KeyError), grpo_debug.watch() as report:
         raise KeyError("mine")
     assert (report.ending, report.exit_status) == ("crashed", 2)
+
+
+@pytest.mark.parametrize("source", [COPIER, BROKEN], ids=["correct", "broken"])
+def test_a_gap_in_the_recording_gives_neither_a_pass_nor_a_finding(source, tmp_path, monkeypatch):
+    describe, calls = draws.describe, itertools.count(1)
+
+    def unreliable(*args, **kwargs):
+        if next(calls) % 7 == 0:
+            raise MemoryError("no room")
+        return describe(*args, **kwargs)
+
+    monkeypatch.setattr(draws, "describe", unreliable)
+    monkeypatch.delenv("GRPO_DEBUG_STRICT", raising=False)
+    with grpo_debug.watch() as report:
+        run(source, tmp_path)
+    assert (report.exit_status, report.passed, report.findings, len(report.not_checked)) == (3, [], [], 38)
+    with pytest.raises(AssertionError, match=r"no room(.|\n)*Nothing could be judged: the checker failed to record"):
+        report.assert_clean()
 
 
 def test_importing_the_package_loads_no_torch():

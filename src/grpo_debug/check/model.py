@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from grpo_debug.outcomes import CLEAN, ERRORS_FOUND, FAILED, INTERRUPTED, NOTHING_TO_JUDGE, Level, fails
 
+INCOMPLETE = "the checker failed to record part of the run"
 SCHEMA = 1
 NO_LOSS = "no policy-gradient loss was seen"
 
@@ -124,6 +125,11 @@ class Report:
     @property
     def was_judged(self) -> bool:
         return bool((self.rollouts or self.is_function) and (self.passed or self.findings))
+
+    @property
+    def why_unjudged(self) -> str:
+        is_incomplete = any(entry.reason == INCOMPLETE for entry in self.not_checked)
+        return INCOMPLETE if is_incomplete else "no policy-gradient loss was seen"
 
     @property
     def exit_status(self) -> int:

@@ -16,7 +16,7 @@ from grpo_debug.check.analysis.replay import UnknownError
 from grpo_debug.check.analysis.run import Run
 from grpo_debug.check.capture.sites import Site, is_checker_file
 from grpo_debug.check.capture.tape import Value
-from grpo_debug.check.model import Crash, Finding, Location, NotChecked, Report
+from grpo_debug.check.model import INCOMPLETE, Crash, Finding, Location, NotChecked, Report
 from grpo_debug.check.rules import RULES, library_settings
 from grpo_debug.check.rules.base import Fault, Place, Rule, require_rollout
 from grpo_debug.outcomes import LEVELS
@@ -53,6 +53,16 @@ def judge(run: Run, report: Report, ignore: Collection[str], heed_comments: bool
     for check, verdict in verdicts.items() if report.crash and report.ending == "crashed" else ():
         if report.crash and isinstance(verdict, Fault) and verdict.explains_crash and _explains(run, check):
             report.crash.explained_by = report.crash.explained_by or causes[check] or check
+
+
+def withdraw(report: Report) -> None:
+    """A lost draw or step looks like the script's fault, and a lost fault like a pass. So neither is claimed."""
+    if suspects := [finding.check for finding in report.findings if finding.level != "note"]:
+        report.remarks.append(f"What was recorded points to {', '.join(suspects)}, but the gaps could cause that.")
+    report.findings, report.passed = [], []
+    report.not_checked = [NotChecked(check, INCOMPLETE) for check in RULES]
+    if report.crash:
+        report.crash.explained_by = None
 
 
 def enter(

@@ -96,9 +96,11 @@ class Watch:
                 return report
             report.rollouts, report.updates = len(run.rollouts), sum(rollout.update_count for rollout in run.rollouts)
             verdicts.judge(run, report, self._request.ignore, self._request.heed_comments)
-            if run.rollouts:
+            if recorder.has_gaps:
+                verdicts.withdraw(report)
+            elif run.rollouts:
                 overview.describe(run, report)
-            if self._request.has_peers and "degenerate-group" not in report.ignored:
+            if self._request.has_peers and "degenerate-group" not in report.ignored and not recorder.has_gaps:
                 report.draws = self._draws()
         report.remarks += self._remarks(report)
         return report
@@ -135,7 +137,7 @@ class Watch:
             remarks.append("`torch.compile` was turned off, as compiled code hides its operations. It ran eagerly.")
         if self._waited_for and report.rollouts > self._request.rollouts:
             remarks.append(f"Watched {report.rollouts} rollouts, as {self._waited_for}.")
-        if not report.rollouts and report.ending == "finished":
+        if not report.rollouts and report.ending == "finished" and not self.recorder.has_gaps:
             periods = self._run.periods
             if not any(period.draws for period in periods):
                 remarks.append(

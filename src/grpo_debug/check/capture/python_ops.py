@@ -64,7 +64,7 @@ def _run(
         return func(*args, **kwargs)
     tracker = recorder.tracker
     op = base = None
-    with recorder.quietly():
+    with recorder.if_possible():
         op = tracker.begin(name, func, args, kwargs, in_place)
         _join_whole_numbers(recorder, op)
         base = tracker.before_write(args[0]) if in_place else None
@@ -76,7 +76,7 @@ def _run(
         raise
     if op is None:
         return result
-    with recorder.quietly():
+    with recorder.if_possible():
         if in_place:
             for written in tracker.finish(op, args[0]):
                 tracker.after_write(args[0], written, base)

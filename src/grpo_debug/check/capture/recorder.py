@@ -60,10 +60,15 @@ class _Pause:
 class _Quiet(_Pause):
     """A block of our own bookkeeping. A fault in it is noted, and never reaches the script."""
 
+    def __init__(self, recorder: Recorder, essential: bool) -> None:
+        super().__init__(recorder)
+        self._essential = essential
+
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._recorder.paused -= 1
         if isinstance(error, Exception):
             self._recorder.faults.setdefault(f"{type(error).__name__}: {error}"[:200], error)
+            self._recorder.has_gaps |= self._essential and self._recorder.has_begun
             return True
         return False
 
@@ -88,13 +93,15 @@ class Recorder:
         self.vocabularies: set[int] = set()
         self.failed: tuple[Exception, Op | None] | None = None
         self.faults: dict[str, Exception] = {}
+        self.has_gaps = False  # a fault cost us something that the rules take to be complete
+        self._has_run_network = False
         self.steps_to_skip = 0  # after the next optimizer step, record nothing for this many more
         self._skipping = 0
         self._on_period, self._on_long_period = on_period, on_long_period
         self.has_drawn = self._draws_at_random = False
         self.compiled = self.ignores_draws = False
         self._thread = threading.get_ident()
-        self._pause, self._quiet = _Pause(self), _Quiet(self)
+        self._pause, self._quiet, self._best_effort = _Pause(self), _Quiet(self, True), _Quiet(self, False)
         self._undo = ExitStack()
 
     def listening(self) -> bool:
@@ -105,6 +112,15 @@ class Recorder:
 
     def quietly(self) -> _Quiet:
         return self._quiet
+
+    def if_possible(self) -> _Quiet:
+        """For arithmetic outside torch, which the rules know may be out of sight."""
+        return self._best_effort
+
+    @property
+    def has_begun(self) -> bool:
+        """Before this, the script is importing libraries and loading data."""
+        return self._has_run_network or self.has_drawn or bool(self.period.backwards)
 
     def note_draw(self, draw: Draw, result: Value | None) -> None:
         period = self.period
@@ -239,6 +255,7 @@ class Recorder:
             if next(module.parameters(), None) is None:
                 return call(module, *args, **kwargs)
             self.compiled |= hasattr(module, "_orig_mod")
+            self._has_run_network = True
             network = self.network = NetworkPass(self.tracker, self.book, sites.here())
             self._loop.begin(module, network)
             network.note_arguments([*args, *kwargs.values()])

@@ -58,7 +58,7 @@ def render(report: Report) -> str:
     if report.crash:
         notes.append(("error", f"The script {report.ending}: {report.crash.error}"))
     if not report.was_judged:
-        notes.append(("error", "No policy-gradient loss was seen, so nothing could be judged."))
+        notes.append(("error", f"Nothing could be judged: {report.why_unjudged}."))
     invocation = {
         "executionSuccessful": report.exit_status in (CLEAN, ERRORS_FOUND),
         "exitCode": report.exit_status,

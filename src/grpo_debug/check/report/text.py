@@ -203,9 +203,9 @@ def _summary(report: Report) -> Text:
             f"{found or 'No findings'} in this function. {tally}" if report.was_judged else "Nothing could be judged.",
             style,
         )
-    if not report.rollouts:
+    if not report.was_judged:
         lead = f"{found}. Nothing else" if found else "Nothing"
-        return Text(f"{lead} could be judged: no policy-gradient loss was seen.", style)
+        return Text(f"{lead} could be judged: {report.why_unjudged}.", style)
     cut_short = "" if report.ending in ("stopped", "finished") else ", before the script was cut short"
     where = f" of {report.processes} processes" if report.processes > 1 else ""
     return Text(f"{found or 'No findings'} in {counted(report.rollouts, 'rollout')}{where}{cut_short}. {tally}", style)
