@@ -12,10 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grpo_debug.check.analysis import lineage
+from grpo_debug.check.analysis import lineage, scored_rows
 from grpo_debug.check.analysis.replay import UnknownError
 from grpo_debug.check.analysis.sequences import Sequences, favourites, input_rows, inputs_of
-from grpo_debug.check.capture.tape import Array, Source, Value
+from grpo_debug.check.analysis.turns import Stretch, Turns
+from grpo_debug.check.capture.tape import Array, Value
 
 # What speaks for lining a scored row up with a sequence, beside 1 for each equal token.
 _SAME_VALUE, _SAME_FAVOURITES, _FROM_THE_START, _WHOLE_ROW, _SAME_CONTEXT = 3.0, 0.3, 1.5, 4.0, 8.0
@@ -60,65 +61,10 @@ def match(scored: Scored, sequences: Sequences, tolerance: float) -> Matches:
             left.append((score, span))
     owners = scored.slot[scored.slot >= 0]
     per_sequence = sequences.autoregressive and len(np.unique(owners)) < 0.9 * len(owners)
-    for row, text in _rows(left, scored.slot, sequences.autoregressive):
-        for piece in _unpack(row, scored.slot) if per_sequence else [row]:
+    for row, text in scored_rows.of(left, scored.slot, sequences.autoregressive):
+        for piece in scored_rows.unpack(row, scored.slot) if per_sequence else [row]:
             aligner.by_runs(piece, text)
     return matches
-
-
-def _unpack(row: Array, slot: Array) -> list[Array]:
-    """A packed row holds several sequences, and the advantage changes where one ends."""
-    weighted = np.flatnonzero(slot[row] >= 0)
-    owners = slot[row[weighted]]
-    changes = np.flatnonzero(np.diff(owners)) + 1
-    one_stretch_each = len(changes) + 1 == len(np.unique(owners))
-    return np.split(row, weighted[changes]) if one_stretch_each else [row]
-
-
-def _rows(parts: list[tuple[Value, Array]], slot: Array, autoregressive: bool) -> Iterator[tuple[Array, Array | None]]:
-    """The scored tokens of each sequence in order, with the ids that the network was given for it."""
-    by_pass: dict[Source | None, list[Value]] = defaultdict(list)
-    for score, _ in parts:
-        by_pass[score.source].append(score)
-    position = 0
-    while position < len(parts):
-        steps = _time_steps(parts[position:], slot) if autoregressive else 1
-        score, span = parts[position]
-        if steps > 1:
-            yield from ((row, None) for row in np.stack([span for _, span in parts[position : position + steps]], 1))
-        elif score.size == 1 and not autoregressive:
-            steps = next((i for i, (other, _) in enumerate(parts[position:]) if other.size > 1), len(parts) - position)
-            yield np.concatenate([span for _, span in parts[position : position + steps]]), None
-        else:
-            yield from _cut(score, span, by_pass[score.source])
-        position += steps
-
-
-def _cut(score: Value, span: Array, siblings: list[Value]) -> Iterator[tuple[Array, Array | None]]:
-    """`siblings` are all the scores from the same pass of the network."""
-    ids = inputs_of(score.source)
-    ids = None if ids is None or ids.dtype.kind == "f" else np.atleast_2d(ids)
-    if ids is not None and len(siblings) > 1 and len(ids) > 1:  # scored row by row, or piece by piece
-        ids = ids[[siblings.index(score)]] if len(siblings) == len(ids) else None
-    if ids is not None and len(span) % len(ids) == 0 and (len(score.shape) < 2 or len(ids) in (1, score.shape[0])):
-        yield from zip(span.reshape(len(ids), -1), ids, strict=True)  # even if flattened for a cross-entropy
-    else:
-        rows = span.reshape(-1, next((extent for extent in reversed(score.shape) if extent > 1), 1))
-        yield from ((row, None) for row in rows)
-
-
-def _time_steps(parts: list[tuple[Value, Array]], slot: Array) -> int:
-    """How many of the leading scores are successive steps of one batch, each with a token for every sequence."""
-    owners = np.full(len(parts[0][1]), -1)
-    for steps, (score, span) in enumerate(parts):
-        if len(span) != len(owners) or score.site != parts[0][0].site:
-            return max(steps, 1)
-        merged = np.maximum(owners, slot[span])
-        known = merged[merged >= 0]
-        if ((owners >= 0) & (slot[span] >= 0) & (owners != slot[span])).any() or len(set(known.tolist())) < len(known):
-            return max(steps, 1)
-        owners = merged
-    return len(parts)
 
 
 def _favourites(score: Value) -> Array:
@@ -132,48 +78,6 @@ def _adjacent(entries: Array, draws: Array, following: Array) -> int:
     """How many pairs are followed by a pair of the next entry and the following draw."""
     width = len(following) + 2
     return int(np.isin((entries + 1) * width + following[draws], entries * width + draws).sum())
-
-
-@dataclass(eq=False)
-class _Run:
-    """A stretch of a scored row that lines up with a stretch of one drawn sequence."""
-
-    targets: Array
-    draws: Array
-    agrees: Array  # a trained token whose log-prob is the draw's
-    in_context: bool = False  # the scorer was given the sequence's own prompt and tokens
-
-    def only(self, keep: Array) -> _Run:
-        return _Run(self.targets[keep], self.draws[keep], self.agrees[keep], self.in_context)
-
-
-class _Turns:
-    """The unbroken stretches of trained tokens in one row."""
-
-    def __init__(self, row: Array, wanted: Array) -> None:
-        starts = np.diff(wanted.astype(int), prepend=0) > 0
-        self._row, self._turn = row, np.cumsum(starts) * wanted  # 0 outside every turn
-        self._sizes = np.bincount(self._turn)
-
-    def _shares(self, targets: Array) -> Array:
-        shares = np.bincount(self._of(targets), minlength=len(self._sizes)) / self._sizes.clip(min=1)
-        return np.concatenate([[0], shares[1:]])
-
-    def _of(self, targets: Array) -> Array:
-        return np.asarray(self._turn[np.searchsorted(self._row, targets)])
-
-    def one_covered(self, run: _Run) -> bool:
-        return len(self._sizes) > 2 and bool((self._shares(run.targets) == 1).any())
-
-    def strays(self, run: _Run) -> Array:
-        """Inserted text shifts the next turn, where the run then meets equal tokens only by chance."""
-        fits, turns = self._shares(run.targets) + self._shares(run.targets[run.agrees]), self._of(run.targets)
-        piece = np.cumsum(np.diff(np.searchsorted(self._row, run.targets), prepend=0) > 1)
-        vouched = (np.bincount(piece, run.agrees) / np.bincount(piece).clip(min=1))[piece]
-        is_tail = np.cumsum(run.agrees[::-1])[::-1] == 0
-        unvouched = run.agrees.any() & ((vouched == 0) | (is_tail & (vouched > 0.5)))
-        strays = (turns > 0) & (unvouched | (fits[turns] < 0.75 * fits.max()))
-        return np.asarray(strays & ((turns > 0) & ~strays).any())
 
 
 class _Aligner:
@@ -229,7 +133,7 @@ class _Aligner:
         prompted = self._prompted(text) if text is not None and sequences.autoregressive else {}
         home, slots = -1, self._slots[row[self._wanted[row]]]
         holds_several = slots.min() < 0 or slots.min() < slots.max()
-        turns, put_off = _Turns(row, self._wanted[row]), []
+        turns, put_off = Turns(row, self._wanted[row]), []
         for whole in self._runs(row, text, prompted):
             strays = turns.strays(whole)
             run = whole.only(~strays)
@@ -264,7 +168,7 @@ class _Aligner:
             free = (matched[run.targets] < 0) & ~self._trained[run.draws]
             self._take(run.targets[free], run.draws[free], False)
 
-    def _runs(self, row: Array, text: Array | None, prompted: dict[int, bytes]) -> Iterator[_Run]:
+    def _runs(self, row: Array, text: Array | None, prompted: dict[int, bytes]) -> Iterator[Stretch]:
         sequences = self._sequences
         entries, draws = self._pairs(row)
         if not len(entries):
@@ -304,7 +208,7 @@ class _Aligner:
             # A packed row shows many prompts, and a short completion may have followed several of them.
             rivals = firsts[in_context & (np.abs(merits - merits[run]) < 1)]
             alone = len({prompted[start] for start in sequences.start[rivals].tolist()}) == 1
-            yield _Run(row[entries[part]], draws[part], agrees[part], bool(in_context[run]) and alone)
+            yield Stretch(row[entries[part]], draws[part], agrees[part], bool(in_context[run]) and alone)
 
     def _in_context(self, row: Array, entries: Array, draws: Array, text: Array, prompted: dict[int, bytes]) -> bool:
         """Whether the scorer was given the row's trained tokens just where these draws' prompt puts them."""
