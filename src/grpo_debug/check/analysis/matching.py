@@ -140,6 +140,9 @@ class _Aligner:
             agreeing = int(run.agrees.sum())
             free = matched[run.targets] < 0
             start = int(sequences.start[run.draws[0]])
+            if 0 <= home != start and sequences.autoregressive:
+                fits = (free & run.agrees).any() or turns.one_covered(run.only(free))
+                home = start if fits and self._move_to_twin(row, run.only(free), home) else home
             if start == home and agreeing and sequences.autoregressive:  # an insertion may end as the last turn did
                 free &= run.agrees | ~self._trained[run.draws]
             needed = free & self._wanted[run.targets]
@@ -167,6 +170,22 @@ class _Aligner:
         for run in put_off:
             free = (matched[run.targets] < 0) & ~self._trained[run.draws]
             self._take(run.targets[free], run.draws[free], False)
+
+    def _move_to_twin(self, row: Array, run: Stretch, home: int) -> bool:
+        """Samples of one prompt may begin alike, and only a later turn tells which of them a row is."""
+        sequences, matched = self._sequences, self._matches.draw
+        entries = row[(matched[row] >= 0) & self._wanted[row]]
+        start, taken = int(sequences.start[run.draws[0]]), matched[entries]
+        twin, places = np.flatnonzero(sequences.start == start), sequences.position[taken]
+        if (sequences.start[taken] != home).any() or places.max() >= sequences.position[run.draws[0]]:
+            return False
+        if (sequences.token[twin[places]] != sequences.token[taken]).any() or len(
+            set(sequences.prompts([home, start]))
+        ) > 1:
+            return False
+        self._used[taken] = self._trained[taken] = False
+        self._take(entries, twin[places], bool(self._matches.sure[entries].all()))
+        return True
 
     def _runs(self, row: Array, text: Array | None, prompted: dict[int, bytes]) -> Iterator[Stretch]:
         sequences = self._sequences
