@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
-from harness import ROOT, grade, load_cases
+from harness import ROOT, edit, grade, load_cases
 
 from grpo_debug.check import catalogue
 from grpo_debug.check.rules import RULES
 
 CASES = load_cases(ROOT / "tests" / "cases")
+OTHER_STYLES = {case.name: case for case in load_cases(ROOT / "benchmarks" / "cases")}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -14,13 +17,19 @@ def test_case(case, tmp_path):
 
 def episodes_in_lists():
     names = "clean hint-tokens-get-advantage baseline-unused k1-in-advantages constant-groups-removed"
-    cases = {case.name: case for case in load_cases(ROOT / "benchmarks" / "cases")}
-    return [cases[f"datums/{name}"] for name in (*names.split(), "input-shifted-with-targets")]
+    return [OTHER_STYLES[f"datums/{name}"] for name in (*names.split(), "input-shifted-with-targets")]
 
 
 @pytest.mark.parametrize("case", episodes_in_lists(), ids=lambda case: case.name)
 def test_two_turns_that_pass_through_python_lists(case, tmp_path):
     assert grade(case, tmp_path, 3) == {}
+
+
+@pytest.mark.parametrize(("name", "seed"), [("clean", 103), ("clean", 105), ("one-datum-per-turn", 310)])
+def test_turns_that_are_alike_by_chance_are_no_fault(name, seed, tmp_path):
+    case = OTHER_STYLES[f"datums/{name}"]
+    source = edit(case.source, ("manual_seed(7)", f"manual_seed({seed})"))
+    assert grade(replace(case, source=source), tmp_path) == {}
 
 
 def test_every_check_has_a_firing_case_and_a_near_miss():

@@ -215,12 +215,19 @@ class _Aligner:
         merits = np.add.reduceat(merit, bounds[:-1]) - 1e-9 * draws[bounds[:-1]]
         in_context, firsts = np.zeros(len(merits), dtype=bool), draws[bounds[:-1]]
         # A mask that is off by one leaves out the first token.
-        for run in np.flatnonzero(np.isin(sequences.start[firsts], list(prompted)) & (place[firsts] <= 1)):
+        is_prompted = np.isin(sequences.start[firsts], list(prompted))
+        for run in np.flatnonzero(is_prompted & (place[firsts] <= 1)):
             part = slice(bounds[run], bounds[run + 1])
             if text is not None and (keep := wanted[part]).any():
                 in_context[run] = self._in_context(row, entries[part][keep], draws[part][keep], text, prompted)
-        merits += _SAME_CONTEXT * in_context
         lengths = np.add.reduceat(wanted.astype(int), bounds[:-1])
+        all_agree = np.add.reduceat(agrees.astype(int), bounds[:-1]) == self._wanted[row].sum()
+        for run in np.flatnonzero(is_prompted & all_agree & ~in_context):  # a later turn, in a row of its own
+            part = slice(bounds[run], bounds[run + 1])
+            history, prompt = sequences.context(draws[part][wanted[part]][0]), prompted[sequences.start[firsts[run]]]
+            if text is not None and history is not None and history.nbytes > len(prompt):
+                in_context[run] = history.tobytes() in text.tobytes()
+        merits += _SAME_CONTEXT * in_context
         merits += _WHOLE_ROW * (sequences.autoregressive & (lengths == max(self._wanted[row].sum(), 3)))
         for run in np.argsort(-merits):
             part = slice(bounds[run], bounds[run + 1])
