@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from grpo_debug.outcomes import CLEAN, ERRORS_FOUND, FAILED, INTERRUPTED, NOTHING_TO_JUDGE, Level, fails
 
-INCOMPLETE = "the checker failed to record part of the run"
 SCHEMA = 1
 NO_LOSS = "no policy-gradient loss was seen"
+INCOMPLETE = "the checker failed to record part of the run"
 
 Ending = Literal["stopped", "finished", "crashed", "timed-out", "interrupted"]
 
@@ -129,7 +129,7 @@ class Report:
     @property
     def why_unjudged(self) -> str:
         is_incomplete = any(entry.reason == INCOMPLETE for entry in self.not_checked)
-        return INCOMPLETE if is_incomplete else "no policy-gradient loss was seen"
+        return INCOMPLETE if is_incomplete else NO_LOSS
 
     @property
     def exit_status(self) -> int:

@@ -100,8 +100,8 @@ class Watch:
                 verdicts.withdraw(report)
             elif run.rollouts:
                 overview.describe(run, report)
-            if self._request.has_peers and "degenerate-group" not in report.ignored and not recorder.has_gaps:
-                report.draws = self._draws()
+                if self._request.has_peers and "degenerate-group" not in report.ignored:
+                    report.draws = self._draws()
         report.remarks += self._remarks(report)
         return report
 

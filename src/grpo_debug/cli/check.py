@@ -61,7 +61,7 @@ def check(
     [tool.grpo-debug] in pyproject.toml.
 
     Exit status: 0 no error found; 1 an error found; 2 wrong call, or the script failed for another reason;
-    3 no policy-gradient loss was seen.
+    3 nothing could be judged.
     """
     named = re.fullmatch(r"(.+):(\w+)", script) if module or not Path(script).exists() else None
     target, function = named.groups() if named else (script, None)

@@ -215,8 +215,10 @@ def _repeated_floats(table: Value) -> set[Value]:
     behind = ancestors([table], lambda value: value.name not in kinds.COPIES or not value.shape)
     rows = [value for value in behind if value.name in _FROM_LISTS and value.shape]
     floats = Counter(parent for row in rows for parent in row.inputs if parent.op and not parent.shape)
+    if floats.total() == len(floats) or len(floats) > len(rows):
+        return set()
     is_all = set(np.unique(as_array(table.data)).tolist()) <= {0.0, *(float(np.float32(part.data)) for part in floats)}
-    return set(floats) if is_all and floats.total() > len(floats) and len(floats) <= len(rows) else set()
+    return set(floats) if is_all else set()
 
 
 def first_rewards(advantages: list[Advantage]) -> set[Value]:

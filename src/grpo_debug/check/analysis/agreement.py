@@ -204,13 +204,12 @@ def _shift(update: Update, draws: Array, scored: list[Row]) -> int:
 
 def _shown_its_answers(update: Update, tokens: Array) -> bool:
     """Each token is scored at the position where it was fed in, so by the logits that predict the one after."""
-    for token in tokens:
-        owner = update.owner[token]
-        score = update.structure.scores[owner]
+    for owner in np.unique(update.owner[tokens]):
+        score, own = update.structure.scores[owner], tokens[update.owner[tokens] == owner]
         fed = inputs_of(score.source)
         if fed is None or fed.size != score.size:
             return False
-        if fed.ravel()[token - np.searchsorted(update.owner, owner)] != update.token[token]:
+        if (fed.ravel()[own - np.searchsorted(update.owner, owner)] != update.token[own]).any():
             return False
     return len(set(update.token[tokens].tolist())) > 2
 

@@ -59,7 +59,7 @@ def of(update: Update) -> Averaging:
 
 def is_discarded(update: Update, following: Update) -> bool:
     """Its sound gradient was cleared unused, and the same line went on with other samples."""
-    if update.steps or not all(backward.ran and backward.finite_gradients for backward in update.backwards):
+    if update.steps or not update.has_finite_gradients:
         return False
     ours, theirs = (set(each.matches.draw[each.drawn].tolist()) for each in (update, following))
     return update.backwards[0].site == following.backwards[0].site and len(ours - theirs) > len(ours) / 2

@@ -141,8 +141,9 @@ class _Aligner:
             free = matched[run.targets] < 0
             start = int(sequences.start[run.draws[0]])
             if 0 <= home != start and sequences.autoregressive:
-                fits = (free & run.agrees).any() or turns.one_covered(run.only(free))
-                home = start if fits and self._move_to_twin(row, run.only(free), home) else home
+                rest = run.only(free)
+                if (rest.agrees.any() or turns.one_covered(rest)) and self._move_to_twin(row, rest, home):
+                    home = start
             if start == home and agreeing and sequences.autoregressive:  # an insertion may end as the last turn did
                 free &= run.agrees | ~self._trained[run.draws]
             needed = free & self._wanted[run.targets]
@@ -179,9 +180,8 @@ class _Aligner:
         twin, places = np.flatnonzero(sequences.start == start), sequences.position[taken]
         if (sequences.start[taken] != home).any() or places.max() >= sequences.position[run.draws[0]]:
             return False
-        if (sequences.token[twin[places]] != sequences.token[taken]).any() or len(
-            set(sequences.prompts([home, start]))
-        ) > 1:
+        begins_alike = np.array_equal(sequences.token[twin[places]], sequences.token[taken])
+        if not begins_alike or len(set(sequences.prompts([home, start]))) > 1:
             return False
         self._used[taken] = self._trained[taken] = False
         self._take(entries, twin[places], bool(self._matches.sure[entries].all()))

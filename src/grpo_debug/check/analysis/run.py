@@ -50,6 +50,10 @@ class Update:
         """Then a loss scaler overflows on purpose, until it finds its scale."""
         return self.score.source is not None and self.score.source.rounding == np.finfo(np.float16).eps
 
+    @property
+    def has_finite_gradients(self) -> bool:
+        return all(backward.ran and backward.finite_gradients for backward in self.backwards)
+
     @cached_property
     def policy(self) -> frozenset[int]:
         """The addresses of the weights behind the scores."""

@@ -65,7 +65,7 @@ def no_update(run: Run) -> Fault | None:
         return _cut_off(run.typical)
     signal = [update for update in run.updates if update.has_signal and update.period.complete]
     require(signal, "there was no signal to learn from")
-    sound = [update for update in signal if all(b.ran and b.finite_gradients for b in update.backwards)]
+    sound = [update for update in signal if update.has_finite_gradients]
     steps = [step for update in signal for step in update.policy_steps]
     if any(step.moved & step.with_gradient for step in steps):
         return None
