@@ -9,6 +9,8 @@ A folder holds one correct script, `trainer.py`, and changes to it in `cases.tom
     passes = ["no-baseline"]              # checks that must be passed, not merely quiet
     allow = ["non-finite"]                # other findings that are true of this case
     flags = ["--on-policy"]
+
+`expect.any` is met by any error or warning on that line. An `allow` above the cases holds for all of them.
 """
 
 import json
@@ -29,8 +31,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 # Importing torch takes longer than checking a small script, so the scripts' processes are forked from one that has it.
+PRELOAD = ["torch._dynamo", "grpo_debug.check.launch.child", "harness"]
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch._dynamo", "grpo_debug.check.child", "harness"])
+_processes.set_forkserver_preload(PRELOAD)
 
 
 @dataclass
@@ -41,6 +44,7 @@ class Case:
     passes: list = field(default_factory=list)
     allow: list = field(default_factory=list)
     flags: list = field(default_factory=list)
+    verified: bool = True  # False for a correct script of which that cannot be shown
 
 
 def edit(source, *edits):
@@ -54,15 +58,17 @@ def load_cases(parent):
     cases = []
     for folder in sorted(path.parent for path in parent.glob("*/cases.toml")):
         clean = (folder / "trainer.py").read_text()
-        cases.append(Case(f"{folder.name}/clean", clean))
-        for entry in tomllib.loads((folder / "cases.toml").read_text())["case"]:
-            name, edits = entry.pop("name"), entry.pop("edits")
+        table = tomllib.loads((folder / "cases.toml").read_text())
+        unchanged = [] if any(not entry.get("edits") for entry in table["case"]) else [{"name": "clean"}]
+        for entry in (*unchanged, *table["case"]):
+            name, edits = entry.pop("name"), entry.pop("edits", [])
+            entry["allow"] = [*table.get("allow", []), *entry.get("allow", [])]
             cases.append(Case(f"{folder.name}/{name}", edit(clean, *edits), **entry))
     return cases
 
 
 def _child(folder):
-    from grpo_debug.check import child
+    from grpo_debug.check.launch import child
 
     os.chdir(folder)
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
@@ -85,24 +91,30 @@ def check_request(folder, request):
 
 
 def grade(case, folder, places=1):
-    """`places` is how many of a finding's first locations may hold the expected line."""
+    """What is wrong with the checker's report. `places` is how many of a finding's locations may hold the line."""
     report = check_source(folder, case.source, on_policy="--on-policy" in case.flags)
-    findings = {finding.check: finding for finding in report.findings if finding.level != "note"}
+    findings = [finding for finding in report.findings if finding.level != "note"]
     lines = case.source.splitlines()
 
+    def named(check):
+        return [f for f in findings if f.check == check or (check == "any" and f.check not in case.allow)]
+
     def on_its_line(check):
-        named = [findings[check].location, *findings[check].related][:places]
-        named = [lines[place.line - 1] for place in named if Path(place.file).name == "train.py"]
-        return any(mark in line for mark in case.expect[check] for line in named)
+        shown = [place for finding in named(check) for place in [finding.location, *finding.related][:places]]
+        shown = [lines[place.line - 1] for place in shown if Path(place.file).name == "train.py"]
+        return any(mark in line for mark in case.expect[check] for line in shown)
 
     # On a correct script, abstaining is not being right.
     required = case.passes if case.expect else [*case.passes, "sampled-from-logits", "objective-sign"]
+    expected = {finding.check for check in case.expect for finding in named(check)}
     flaws = {
-        "missed": case.expect.keys() - findings.keys(),
-        "wrong line": {check for check in case.expect.keys() & findings.keys() if not on_its_line(check)},
-        "stray": findings.keys() - case.expect.keys() - set(case.allow),
+        "missed": {check for check in case.expect if not named(check)},
+        "wrong line": {check for check in case.expect if named(check) and not on_its_line(check)},
+        "stray": {finding.check for finding in findings} - expected - set(case.allow),
         "not passed": set(required) - set(report.passed),
         "ending": {report.ending} - {"stopped", "finished"},
+        "false all-clear": case.expect if report.verdict == "verified" else (),
+        "unverified": () if case.expect or findings or not case.verified else {gap.reason for gap in report.gaps},
     }
     return {kind: sorted(checks) for kind, checks in flaws.items() if checks}
 

@@ -53,7 +53,7 @@ def test_json_is_all_that_standard_output_holds(tmp_path):
     assert finding["location"]["file"] == "train.py"
     assert "/ spread" in (tmp_path / "train.py").read_text().splitlines()[finding["location"]["line"] - 1]
     assert {"message", "evidence", "fix", "related"} <= finding.keys()
-    assert len(report["findings"]) + len(report["passed"]) + len(report["not_checked"]) == 38
+    assert len(report["findings"]) + len(report["passed"]) + len(report["not_checked"]) == 42
     assert "chatter" in done.stderr
 
 

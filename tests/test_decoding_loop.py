@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.overrides import _get_current_function_mode
 
+from grpo_debug.check.capture import taps
 from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.torch_ops import TorchTap
 
@@ -31,7 +32,7 @@ def network(*more):
 
 
 def decode(step):
-    with Recorder(on_period=None) as recorder, torch.no_grad():
+    with taps.installed(Recorder(on_period=None)) as recorder, torch.no_grad():
         token = torch.zeros(4, dtype=torch.long)
         for _ in range(STEPS):
             token = step(token)

@@ -103,7 +103,7 @@ def test_a_correct_loss_is_named(preset, variant, clip):
     )
     report.assert_clean("warning")
     assert [report.recognised[part] for part in ("variant", "clip", "kl")] == [variant, clip, "k3, coefficient 0.05"]
-    assert len(report.passed) + len(report.not_checked) == 38
+    assert len(report.passed) + len(report.not_checked) == 42
 
 
 def test_an_overflow_on_padding_is_a_note_and_a_plain_function_needs_no_adapter():
@@ -152,7 +152,10 @@ def test_faulty_advantages_get_their_finding_and_no_other(check, edits):
         ("(reward - mean) / (batch std + 0.0001), std over n - 1", [("std(1, keepdim=True)", "std()")]),
         ("reward - mean", [("(groups.std(1, keepdim=True) + 1e-4)", "1")]),
         ("reward - mean of the others", [("(groups.std(1, keepdim=True) + 1e-4)", "(1 - 1 / group_size)")]),
-        ("a formula of its own", [("mean(1, keepdim=True)", "median(1, keepdim=True).values")]),
+        (
+            "(reward - lower median) / (std + 0.0001), std over n - 1",
+            [("mean(1, keepdim=True)", "median(1, keepdim=True).values")],
+        ),
     ],
 )
 def test_correct_advantages_are_named(formula, edits):

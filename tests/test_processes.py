@@ -5,7 +5,7 @@ import subprocess
 
 from harness import ROOT, TORCHRUN, edit, run_command
 
-from grpo_debug.check import processes
+from grpo_debug.check.launch import processes
 from grpo_debug.check.model import NO_LOSS, Crash, NotChecked, Report
 
 SAME_SEED = edit(

@@ -179,7 +179,7 @@ def test_a_comment_for_another_check_silences_nothing(tmp_path):
 
 def test_a_fault_in_one_rule_leaves_the_others_standing(tmp_path):
     sabotage = (
-        "import os\nfrom grpo_debug.check.analysis import averaging\n"
+        "import os\nfrom grpo_debug.check.facts import averaging\n"
         "os.environ.pop('GRPO_DEBUG_STRICT')\naveraging.of = lambda update: 1 / 0\n"
     )
     report = check_source(tmp_path, sabotage + edit(ARMS, ("(spread + 1e-6)", "spread")))

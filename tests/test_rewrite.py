@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_debug.check.capture import rewrite
+from grpo_debug.check.capture import rewrite, taps
 from grpo_debug.check.capture.recorder import Recorder
 
 PROGRAMS = {
@@ -80,7 +80,7 @@ def outcomes(source, **names):
     exec(compile(source, "program.py", "exec"), plain)
     code = rewrite.compile_source(source.encode(), "program.py")
     rewrite.prepare(watched)
-    with Recorder(on_period=None) as recorder:
+    with taps.installed(Recorder(on_period=None)) as recorder:
         exec(code, watched)
     assert not recorder.faults
     return repr(plain["result"]), repr(watched["result"]), code

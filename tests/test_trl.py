@@ -83,9 +83,9 @@ def test_a_finding_points_at_the_library_and_at_the_setting(tmp_path):
 
 
 def test_trl_with_its_sampler_out_of_sight(tmp_path):
-    elsewhere = """from concurrent.futures import ThreadPoolExecutor
+    elsewhere = """from elsewhere import unseen
 draw = trainer.model.generate
-trainer.model.generate = lambda *args, **named: ThreadPoolExecutor().submit(draw, *args, **named).result()
+trainer.model.generate = lambda *args, **named: unseen(draw, *args, **named)
 trainer.train()"""
     report = check_source(tmp_path, edit(with_settings("beta=0.04"), ("trainer.train()", elsewhere)))
     assert (report.findings, report.exit_status, report.recognised["sampler"]) == ([], 0, "out of sight")

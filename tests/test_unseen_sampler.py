@@ -1,24 +1,28 @@
-"""A sampler in another thread is as far out of sight as vLLM or a server."""
+"""A sampler in a thread that `threading` did not start is as far out of sight as vLLM or a server."""
 
 import pytest
 from harness import ROOT, check_source, edit
 
-from grpo_debug.check.analysis.unseen import REASON
+from grpo_debug.check.facts.unseen import REASON
 from grpo_debug.check.rules import RULES
 
 UNSEEN = edit(
     (ROOT / "tests/cases/copier/trainer.py").read_text(),
-    ("import copy\n", "import copy\nfrom concurrent.futures import ThreadPoolExecutor\n"),
-    ("speak(actor, prompts)", "ThreadPoolExecutor().submit(speak, actor, prompts).result()"),
+    ("import copy\n", "import copy\nfrom elsewhere import unseen\n"),
+    ("speak(actor, prompts)", "unseen(speak, actor, prompts)"),
 )
+# Without the samples, no reward can be tied to its own; and this loss has no importance weight.
+UNTOLD = ("advantage-misaligned", "wrong-importance-weight")
+STILL_PASSED = [check for check, rule in RULES.items() if not rule.needs_draws and check not in UNTOLD]
 
 
 def test_all_but_the_sampling_checks_still_run(tmp_path):
     report = check_source(tmp_path, UNSEEN)
     assert [(finding.check, finding.level) for finding in report.findings] == [("update-within-batch", "note")]
     assert (report.exit_status, report.rollouts, report.updates) == (0, 3, 6)
-    assert {entry.reason for entry in report.not_checked} == {REASON}
-    assert report.passed == [check for check, rule in RULES.items() if not rule.needs_draws]
+    assert (report.verdict, report.gaps[0].reason) == ("unverified", REASON)
+    assert {entry.reason for entry in report.not_checked if RULES[entry.check].needs_draws} == {REASON}
+    assert report.passed == STILL_PASSED
     assert [report.recognised[part] for part in ("sampler", "group_size", "clip")] == [
         "out of sight",
         "6",
@@ -68,7 +72,7 @@ def test_supervised_training_is_still_nothing_to_judge(tmp_path):
 def test_a_sample_that_is_drawn_only_to_be_printed_changes_nothing(tmp_path, printed):
     report = check_source(tmp_path, edit(UNSEEN, printed))
     assert ([finding.check for finding in report.findings], report.rollouts) == (["update-within-batch"], 3)
-    assert report.passed == [check for check, rule in RULES.items() if not rule.needs_draws]
+    assert report.passed == STILL_PASSED
 
 
 @pytest.mark.parametrize(("averaged", "faults"), [("group", []), ("everyone", ["wrong-grouping"])])

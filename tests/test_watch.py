@@ -39,8 +39,8 @@ def test_a_block_runs_to_its_end_unchanged_and_leaves_nothing_behind(tmp_path):
         watched = run(COPIER, tmp_path)["policy"]
         with pytest.raises(AssertionError, match="when the `with` block ends"):
             report.assert_clean()
-    report.assert_clean("warning")
-    assert (report.rollouts, len(report.passed)) == (3, 37)
+    report.assert_clean("unverified")
+    assert (report.rollouts, len(report.passed)) == (3, 40)
     assert all(map(torch.equal, watched.parameters(), run(COPIER, tmp_path)["policy"].parameters()))
     assert ((torch.nn.Module._call_impl, torch.compile), tape_size()) == (hooks, before)
 
@@ -85,7 +85,7 @@ def test_a_gap_in_the_recording_gives_neither_a_pass_nor_a_finding(source, tmp_p
     monkeypatch.delenv("GRPO_DEBUG_STRICT", raising=False)
     with grpo_debug.watch() as report:
         run(source, tmp_path)
-    assert (report.exit_status, report.passed, report.findings, len(report.not_checked)) == (3, [], [], 38)
+    assert (report.exit_status, report.passed, report.findings, len(report.not_checked)) == (3, [], [], 42)
     with pytest.raises(AssertionError, match=r"no room(.|\n)*Nothing could be judged: the checker failed to record"):
         report.assert_clean()
 

@@ -6,8 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from grpo_debug.check.functions import check_advantages, check_loss
-    from grpo_debug.check.in_process import watch
+    from grpo_debug.check.adapters.in_process import watch
+    from grpo_debug.check.adapters.signatures import check_advantages, check_loss
     from grpo_debug.check.report.readable import Report
 
 __version__ = "0.1.0"
@@ -16,9 +16,9 @@ __all__ = ["Report", "check_advantages", "check_loss", "watch"]
 # Imported when first used, as the command line must start without torch.
 _HOMES = {
     "Report": "report.readable",
-    "check_advantages": "functions",
-    "check_loss": "functions",
-    "watch": "in_process",
+    "check_advantages": "adapters.signatures",
+    "check_loss": "adapters.signatures",
+    "watch": "adapters.in_process",
 }
 
 

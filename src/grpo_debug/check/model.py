@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
@@ -11,7 +12,14 @@ SCHEMA = 1
 NO_LOSS = "no policy-gradient loss was seen"
 INCOMPLETE = "the checker failed to record part of the run"
 
+Verdict = Literal["faulty", "suspect", "verified", "unverified"]
+FailOn = Literal["error", "warning", "unverified"]
 Ending = Literal["stopped", "finished", "crashed", "timed-out", "interrupted"]
+
+
+def statistic(function: Callable[[Any], Any], entries: Any) -> float | None:
+    """To six digits, as a report gives its numbers."""
+    return float(f"{function(entries):.6g}") if len(entries) else None
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,25 @@ class Finding:
 class NotChecked:
     check: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A link between the samples and the real gradient that could not be shown."""
+
+    link: str
+    reason: str
+    advice: str
+
+
+@dataclass
+class Account:
+    """How much of the real gradient was accounted for."""
+
+    tokens: int
+    updates: int
+    residual: float  # the largest share of an update's gradient that was left over
+    gaps: list[Gap]
 
 
 @dataclass
@@ -116,11 +143,30 @@ class Report:
     tensors: list[TensorRole] = field(default_factory=list)
     crash: Crash | None = None  # also where a timed-out or interrupted script had got to
     remarks: list[str] = field(default_factory=list)
-    fail_on: Level = "error"
+    fail_on: FailOn = "error"
     processes: int = 1
     is_function: bool = False  # one function was probed, and nothing was run
     episodes: list[list[Episode]] = field(default_factory=list)  # by rollout, when the script was followed
     draws: Draws | None = None  # to compare with other processes'
+    evidence: dict[str, str] = field(default_factory=dict)  # for each check that passed
+    algorithm: dict[str, Any] = field(default_factory=dict)  # `recognised`, as numbers and names
+    audit: Account | None = None
+    lines: dict[str, dict[str, str]] = field(default_factory=dict)  # the source that is quoted, by file and line
+
+    @property
+    def verdict(self) -> Verdict:
+        levels = {finding.level for finding in self.findings}
+        if "error" in levels or "warning" in levels:
+            return "faulty" if "error" in levels else "suspect"
+        return "unverified" if self.gaps else "verified"
+
+    @property
+    def gaps(self) -> list[Gap]:
+        if self.audit is None or not self.was_judged:
+            return [Gap("run", self.why_unjudged, "Check a run that samples, grades and takes a step.")]
+        if self.ending not in ("stopped", "finished"):
+            return [Gap("run", "the script was cut short", "Let it run until the checker stops it."), *self.audit.gaps]
+        return self.audit.gaps
 
     @property
     def was_judged(self) -> bool:
@@ -137,20 +183,22 @@ class Report:
             return INTERRUPTED
         if self.ending == "crashed" and not (self.crash and self.crash.explained_by):
             return FAILED
-        if fails((finding.level for finding in self.findings), self.fail_on):
+        if fails((finding.level for finding in self.findings), "error" if self.fail_on == "error" else "warning"):
             return ERRORS_FOUND
         if self.ending in ("crashed", "timed-out"):
             return FAILED
+        if self.fail_on == "unverified" and self.verdict != "verified":
+            return ERRORS_FOUND
         return CLEAN if self.was_judged else NOTHING_TO_JUDGE
 
     def to_json(self) -> dict[str, Any]:
         own = {part.name for part in fields(Report)}  # without what a subclass adds
         parts = {name: part for name, part in asdict(self).items() if name in own}
-        return {"schema": SCHEMA, **parts, "exit_status": self.exit_status}
+        return {"schema": SCHEMA, "verdict": self.verdict, **parts, "exit_status": self.exit_status}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Report:
-        parts = {key: item for key, item in data.items() if key not in ("schema", "exit_status")}
+        parts = {key: item for key, item in data.items() if key not in ("schema", "verdict", "exit_status")}
         parts["findings"] = [_finding(entry) for entry in data["findings"]]
         if draws := data.get("draws"):
             parts["draws"] = Draws([(digest, logp) for digest, logp in draws["calls"]], _finding(draws["if_shared"]))
@@ -160,6 +208,8 @@ class Report:
         if trace := data["ratio_trace"]:
             rows = [RatioRow(**row) for row in trace["rows"]]
             parts["ratio_trace"] = RatioTrace(**{**_located(trace, "step"), "rows": rows})
+        if audit := data.get("audit"):
+            parts["audit"] = Account(**{**audit, "gaps": [Gap(**gap) for gap in audit["gaps"]]})
         if data["crash"]:
             parts["crash"] = Crash(**_located(data["crash"]))
         return cls(**parts)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from grpo_debug.check.model import FailOn
+
 DEFAULT_ROLLOUTS = 3
 EXTRA_ROLLOUTS = 17  # watched beyond those asked for, while there is nothing to judge by
 
@@ -21,6 +23,8 @@ class Request:
     heed_comments: bool = True  # `# grpo-debug: ignore[...]`
     function: str | None = None  # in the target: it is probed, and the script is not run
     has_peers: bool = False  # other processes train with this one, and wait for it
+    save: str | None = None  # a folder for the recording
+    fail_on: FailOn = "error"
     follow: bool = False  # if no error is found, let the script run to its end, and report some rollouts' draws
 
 

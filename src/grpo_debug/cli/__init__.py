@@ -19,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(no_args_is_help=True)(check.check)
+app.command(no_args_is_help=True)(check.report)
 app.command(no_args_is_help=True)(logs.logs)
 app.command(no_args_is_help=True)(train.train)
 app.add_typer(drill.app, name="drill")

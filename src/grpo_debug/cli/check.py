@@ -1,4 +1,4 @@
-"""`grpo-debug check`"""
+"""`grpo-debug check` and `grpo-debug report`"""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from grpo_debug.check import processes, runner, settings
+from grpo_debug.check import model
+from grpo_debug.check.launch import processes, runner, settings
 from grpo_debug.check.model import Report
 from grpo_debug.check.report import machine, sarif, text
 from grpo_debug.check.request import DEFAULT_ROLLOUTS, EXTRA_ROLLOUTS, RefusalError, Request
 from grpo_debug.cli import drill, terminal
-from grpo_debug.cli.terminal import FailOnOption, option
+from grpo_debug.cli.terminal import option
 from grpo_debug.safe_text import printable
 
 
@@ -26,6 +27,21 @@ class ReportFormat(enum.StrEnum):
     text = "text"
     json = "json"
     sarif = "sarif"
+
+
+class FailOn(enum.StrEnum):
+    error = "error"
+    warning = "warning"
+    unverified = "unverified"
+
+
+FailOnOption = Annotated[
+    FailOn | None, option("What gives exit status 1: an error, a warning too, or any verdict but `verified`. [error]")
+]
+FormatOption = Annotated[ReportFormat | None, option("How to print the result. [text]", "--format")]
+VerboseOption = Annotated[
+    bool, option("Add each pass's evidence, the tensors that were given a role, and every update.", "--verbose", "-v")
+]
 
 
 def check(
@@ -49,10 +65,12 @@ def check(
     count: Annotated[int, option("Start this many, as torchrun would. [1]", "--processes", min=1, max=64)] = 1,
     ignore: Annotated[list[str] | None, option("Silence these checks.", metavar="ID[,ID...]")] = None,
     fail_on: FailOnOption = None,
-    output_format: Annotated[ReportFormat | None, option("How to print the result. [text]", "--format")] = None,
-    verbose: Annotated[
-        bool, option("Add the tensors that were given a role, and every update.", "--verbose", "-v")
-    ] = False,
+    output_format: FormatOption = None,
+    verbose: VerboseOption = False,
+    save: Annotated[
+        Path | None,
+        option("Write what was observed to this folder, for `report`. It holds your samples.", metavar="DIR"),
+    ] = None,
     show_output: Annotated[bool, option("Show the script's own output, on standard error.", "--show-output")] = False,
 ) -> None:
     """Run a GRPO script, unmodified, and name its silent bugs.
@@ -63,7 +81,7 @@ def check(
     Exit status: 0 no error found; 1 an error found; 2 wrong call, or the script failed for another reason;
     3 nothing could be judged.
     """
-    named = re.fullmatch(r"(.+):(\w+)", script) if module or not Path(script).exists() else None
+    named = re.fullmatch(r"(.+):(\w+(?:\.\w+)?)", script) if module or not Path(script).exists() else None
     target, function = named.groups() if named else (script, None)
     flags = {
         "on-policy": on_policy,
@@ -77,18 +95,61 @@ def check(
         chosen |= {name: value for name, value in flags.items() if value is not None}
         ignored = [*chosen.get("ignore", []), *terminal.split(ignore)]
         watched = chosen.get("rollouts", DEFAULT_ROLLOUTS), chosen.get("on-policy", False)
-        request = Request(target, module, args or [], *watched, ignored, function=function)
+        if save:
+            _require_free(save, function)
+        level = cast(model.FailOn, str(chosen.get("fail-on", "error")))
+        request = Request(
+            target,
+            module,
+            args or [],
+            *watched,
+            ignored,
+            function=function,
+            save=str(save.absolute()) if save else None,
+            fail_on=level,
+        )
         report = _run(request, count, chosen.get("timeout", runner.DEFAULT_TIMEOUT), show_output)
         if report is None:  # another process prints it
             return
-        report.fail_on = "warning" if chosen.get("fail-on") == "warning" else "error"
+        report.fail_on = level
         if report.was_judged and not module:
             drill.note_check(Path(target))
-        if chosen.get("format", "text") == "text":
-            text.show(report, terminal.output(), verbose)
-        else:
-            typer.echo((machine if chosen["format"] == "json" else sarif).render(report))
+        _print(report, chosen.get("format"), verbose)
     raise typer.Exit(report.exit_status)
+
+
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders that `check --save` wrote.")],
+    fail_on: FailOnOption = None,
+    output_format: FormatOption = None,
+    verbose: VerboseOption = False,
+) -> None:
+    """Judge a saved recording, or several as one run. It needs neither the script nor torch.
+
+    The exit status is that of `check`, with the settings that the recording was made with.
+    """
+    from grpo_debug.check.judge import stored  # NumPy would slow every other command's start
+
+    with terminal.explained(RefusalError):
+        found = stored.report_on(folders)
+        found.fail_on = cast(model.FailOn, str(fail_on or found.fail_on))
+        _print(found, output_format, verbose)
+    raise typer.Exit(found.exit_status)
+
+
+def _require_free(folder: Path, function: str | None) -> None:
+    from grpo_debug.check.recording import store
+
+    if function:
+        raise RefusalError("--save records a script's run, and a function has none of its own. Leave it out.")
+    store.require_free(folder)
+
+
+def _print(report: Report, form: str | None, verbose: bool) -> None:
+    if form in (None, "text"):
+        text.show(report, terminal.output(), verbose)
+    else:
+        typer.echo((machine if form == "json" else sarif).render(report))
 
 
 def _run(request: Request, count: int, timeout: float, show_output: bool) -> Report | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from grpo_debug.check import runner
+from grpo_debug.check.launch import runner
 from grpo_debug.check.model import Finding, Location, Report
 from grpo_debug.check.request import RefusalError, Request
 from grpo_debug.drill import DEFAULT_TIMEOUT, coverups, tasks

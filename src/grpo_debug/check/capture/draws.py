@@ -11,8 +11,8 @@ from torch import Tensor
 from grpo_debug.check.capture import distributions, sites
 from grpo_debug.check.capture.picks import argument
 from grpo_debug.check.capture.tape import Draw, Op, Race, Value, ancestors
+from grpo_debug.check.recording.schema import GREEDY, RANKED
 
-GREEDY, RANKED = DETERMINISTIC = ("argmax", "top-k selection")
 _LARGEST_HELD = 1 << 14
 _THRESHOLDS = ("lt", "le", "gt", "ge", "searchsorted", "bucketize")
 _FINISHERS = ("argmax", "argmin", "max", "min", "sum", "count_nonzero", "searchsorted", "bucketize")
@@ -65,6 +65,8 @@ def _network_logits(chain: list[Value], weights: Tensor) -> Tensor | None:
             break
         if value.size == weights.numel() and not value.exponentiated and distributions.tensor_of(value) is not None:
             earliest = value
+        if value.name == "add" and any(parent.source and parent.op is None for parent in value.inputs):
+            break  # the bias of a policy made of bare tensors
         if value.order is not None or (value.name == "scatter" and _sorted_from(chain[chain.index(value) + 1 :])):
             break  # anything earlier is in another order
     tensor = distributions.tensor_of(earliest) if earliest else None

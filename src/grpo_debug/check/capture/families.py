@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributions as td
 
 from grpo_debug.check.capture import sites
+from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.tape import Draw, Pick, Value
-
-if TYPE_CHECKING:
-    from grpo_debug.check.capture.recorder import Recorder
 
 FAMILIES = (td.Normal, td.MultivariateNormal, td.Beta, td.Bernoulli)
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from grpo_debug.check.capture import picks
+from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.tape import Pick, Value
 from grpo_debug.check.capture.tracker import leaves
-
-if TYPE_CHECKING:
-    from grpo_debug.check.capture.recorder import Recorder
 
 _AGREEMENT = 1e-3
 
@@ -26,10 +24,12 @@ def watch(recorder: Recorder, apply: Callable[..., Any]) -> Any:
         if recorder.listening():
             with recorder.quietly():
                 tensors = [arg for arg in args if isinstance(arg, Tensor)]
-                if recorder.network is None:
+                if recorder.thread.network is None:
                     expected = _expect(recorder, tensors)
                 else:  # a kernel uses its weights out of our sight
-                    recorder.network.note_weights([t for t in tensors if isinstance(t, torch.nn.Parameter)], None)
+                    recorder.thread.network.note_weights(
+                        [t for t in tensors if isinstance(t, torch.nn.Parameter)], None
+                    )
         result = apply(cls, *args, **kwargs)
         if expected is not None:
             with recorder.quietly():

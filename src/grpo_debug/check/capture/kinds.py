@@ -38,7 +38,7 @@ RANDOM = _names(
 )
 DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
 SOFTMAXES = _names("softmax log_softmax logsumexp")
-PICKS = _names("gather take_along_dim getitem cross_entropy nll_loss sum")
+PICKS = _names("gather take_along_dim getitem cross_entropy nll_loss")
 MIXERS = _names("matmul mm bmm addmm baddbmm einsum linear embedding scaled_dot_product_attention")
 AVERAGES = _names(
     """mean nanmean fmean average sum nansum fsum median nanmedian quantile index_add scatter_add scatter_reduce
@@ -46,7 +46,8 @@ AVERAGES = _names(
 )
 SPREADS = _names("std var std_mean var_mean nanstd nanvar stdev pstdev variance pvariance ptp norm")
 COLLECTIVE = "collective"  # it must never be replayed: the other processes would not join in
-STANDARDISERS = _names("layer_norm zscore")
+OPAQUE = "opaque"  # a whole function of the user's, which can be called again and not looked into
+STANDARDISERS = _names("layer_norm group_norm instance_norm zscore") | {OPAQUE}
 
 _ALIASES = {
     "truediv": "div",

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo_debug.check.capture import distributions, kinds, sites
+from grpo_debug.check.capture import distributions, gradients, kinds, sites
 from grpo_debug.check.capture.picks import argument
 from grpo_debug.check.capture.sites import Site
-from grpo_debug.check.capture.tape import Source, Value, tick
-from grpo_debug.check.capture.tracker import LARGEST_WIDE_KEPT, Tracker, merge
+from grpo_debug.check.capture.tape import LARGEST_WIDE_KEPT, Source, Value, tick
+from grpo_debug.check.capture.tracker import Tracker, merge
 from grpo_debug.check.capture.weights import WeightBook
 
 _ROUNDING = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16, torch.float32)}
@@ -87,12 +87,13 @@ class NetworkPass:
             )
             value.source = merge(own, self.upstream)
             value.exponentiated = bool(value.shape) and distributions.are_probabilities(tensor.detach())
+            gradients.listen(tensor, value)
         return self.tracker.bind(tensor, value)
 
     def finish(self, output: Any) -> None:
-        parts = (
-            output.values() if isinstance(output, dict) else output if isinstance(output, (tuple, list)) else [output]
-        )
+        if not isinstance(output, (Tensor, dict, tuple, list)):  # a record of the script's own
+            output = getattr(output, "__dict__", {})
+        parts = output.values() if isinstance(output, dict) else [output] if isinstance(output, Tensor) else output
         for part in parts:
             if isinstance(part, Tensor) and not isinstance(part, torch.nn.Parameter):
                 known = self.tracker.peek(part)

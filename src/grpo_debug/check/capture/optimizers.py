@@ -6,23 +6,19 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from grpo_debug.check.capture import sites
+from grpo_debug.check.capture import gradients, sites
 from grpo_debug.check.capture.picks import argument
+from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Backward, GradientClip, Step, Value
 from grpo_debug.check.capture.tracker import is_plain, leaves
 from grpo_debug.check.capture.weights import digest, sample, samples
-
-if TYPE_CHECKING:
-    from grpo_debug.check.capture.recorder import Recorder
-
-BY_HAND = "a hand-written update"
 
 
 def _gradient_digests(parameters: dict[int, Tensor]) -> dict[int, int]:
@@ -60,14 +56,14 @@ class OptimizerWatch:
                 events.append(Backward(recorder.tracker.of_tensor(loss), seed, sites.here(), stale=stale))
             events[0].after_clearing, self._dropped = self._dropped, False
             recorder.note_backwards(events)
-        with recorder.pause():
+        with recorder.pause(), gradients.awaited(events):
             result = func(*args, **kwargs)
         with recorder.quietly():
             self._pending, self._by_hand = True, None
-            gradients = [p.grad for p in self._book.trainable().values()] if accumulates else list(leaves(result))
+            found = [p.grad for p in self._book.trainable().values()] if accumulates else list(leaves(result))
             wanted = [] if accumulates else leaves(argument(args, kwargs, 1, "inputs"))
-            self._returned = {p.data_ptr(): g for p, g in zip(wanted, gradients, strict=False) if g is not None}
-            totals = [gradient.sum(dtype=torch.float32) for gradient in gradients if gradient is not None]
+            self._returned = {p.data_ptr(): g for p, g in zip(wanted, found, strict=False) if g is not None}
+            totals = [gradient.sum(dtype=torch.float32) for gradient in found if gradient is not None]
             finite = not totals or bool(torch.stack([total.to(totals[0].device) for total in totals]).isfinite().all())
             for event in events:
                 event.finite_gradients = finite
@@ -97,27 +93,26 @@ class OptimizerWatch:
         with recorder.quietly():
             groups = optimizer.param_groups
             held = {self._book.register(p): p for group in groups for p in group["params"]}
-            gradients = _gradient_digests(held)
+            digests = _gradient_digests(held)
             rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
             step = Step(
                 sites.here(),
-                type(optimizer).__name__,
                 set(held),
-                set(gradients),
+                set(digests),
                 set(),
                 learning_rate=max(rates, default=None),
                 ascends=all(group.get("maximize", False) for group in groups),
-                repeated=frozenset(a for a, found in gradients.items() if self._applied.get(a) == found),
+                repeated=frozenset(a for a, found in digests.items() if self._applied.get(a) == found),
                 created=self._created.get(optimizer),
             )
             self._running = (optimizer, step, dict(self._book.version(held.values())))
-        recorder.paused += 1
+        recorder.thread.paused += 1
 
     def after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._running is None or self._running[0] is not optimizer:
-            return
+            return self._recorder.note_skipped_step()
         (_, step, before), self._running = self._running, None  # type: ignore[assignment]
-        self._recorder.paused -= 1
+        self._recorder.thread.paused -= 1
         with self._recorder.quietly():
             self._book.changed()
             held = {address: p for address in step.held if (p := self._book.at(address)) is not None}
@@ -125,6 +120,7 @@ class OptimizerWatch:
             self._applied.update(_gradient_digests(held))
             self._pending = False
             self._recorder.note_step(step)
+        return None
 
     def writes_weights(self, target: Any) -> bool:
         return any(
@@ -145,13 +141,15 @@ class OptimizerWatch:
         result = func(*args, **kwargs)
         with self._recorder.quietly():
             self._book.changed()
+            if not trained:
+                self._book.copied.update(dict.fromkeys((part.data_ptr() for part in leaves(args[0])), sites.here()))
             for address, parameter, before in trained:
                 self._note_hand_update(address, parameter, before)
         return result
 
     def _note_hand_update(self, address: int, parameter: Tensor, before: Tensor) -> None:
         if self._by_hand is None:
-            self._by_hand, self._ascent = Step(sites.here(), BY_HAND, set(), set(), set()), 0.0
+            self._by_hand, self._ascent = Step(sites.here(), set(), set(), set()), 0.0
             self._recorder.note_step(self._by_hand)
         step, self._pending = self._by_hand, False
         change = sample(parameter) - before
@@ -175,9 +173,8 @@ class OptimizerWatch:
             with recorder.quietly():
                 limit = float(argument(args, kwargs, 0, "max_norm", kwargs.get("clip_value")))
                 held = frozenset(parameter.data_ptr() for parameter in listed)
-                had_gradient = any(parameter.grad is not None for parameter in listed)
                 if math.isfinite(limit):  # an infinite limit only measures the norm
-                    recorder.period.clips.append(GradientClip(sites.here(), limit, held, had_gradient))
+                    recorder.period.clips.append(GradientClip(sites.here(), limit, held))
             with recorder.pause():
                 return clip(listed, *args, **kwargs)
 

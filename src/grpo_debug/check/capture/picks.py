@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from grpo_debug.check.capture import distributions, kinds
-from grpo_debug.check.capture.tape import Op, Pick, Rows, Value
+from grpo_debug.check.capture.tape import ENTRIES_AT_ONCE, Op, Pick, Rows, Value
 
 CLASS_LOSSES = ("cross_entropy", "nll_loss")
-_ENTRIES_AT_ONCE = 1 << 21
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
@@ -38,7 +37,7 @@ def takes_last_axis(table: Tensor, key: Any) -> bool:
 def likely_vocabulary(op: Op) -> Collection[int]:
     """With no draw to give the vocabulary's size: the last axis of what `op` plainly picks tokens from."""
     table = op.inputs[0] if op.inputs else None
-    if table is None or op.inputs[-1].floating or op.name == "sum":
+    if table is None or op.inputs[-1].floating:
         return ()
     return table.shape[-1:] if op.name != "getitem" or table.name in kinds.SOFTMAXES else ()
 
@@ -49,20 +48,21 @@ def recognise(
     """`args` are the live arguments of `op`, which gave `result`."""
     if not op.inputs or not result.floating or result.size == 0:
         return None
-    if op.name == "sum":
-        return _one_hot_pick(op.inputs[0], result, vocabularies)
     table, origin = argument(args, kwargs, 0, "input"), op.inputs[0]
     if not origin.wide or not isinstance(table, Tensor) or table.ndim == 0:
         return None
     table = table.detach()
-    index = op.inputs[-1] if not op.inputs[-1].floating else None
+    index = next((parent for parent in reversed(op.inputs) if not parent.floating), None)
     if op.name in CLASS_LOSSES:
         target = argument(args, kwargs, 1, "target")
-        if target.is_floating_point():
-            return None
         table = table.movedim(1, -1) if table.ndim > 1 else table
+        if target.is_floating_point():  # probabilities as targets, which pick a token if they are one-hot
+            largest, target = (target.movedim(1, -1) if target.ndim > 1 else target).max(-1)
+            if not bool((largest == 1).all()):
+                return None
         row = torch.arange(target.numel(), device=target.device).view(target.shape)
-        pick = _summarise(table, origin, row, target, op.inputs[1], as_logits=op.name == "cross_entropy")
+        pick = summarise(table, origin, row, target, index, as_logits=op.name == "cross_entropy")
+        pick.axis = 1 if table.ndim > 1 else -1
         pick.scale, pick.ignored = "negative-log", target == kwargs.get("ignore_index", -100)
         pick.second_softmax = distributions.second_softmax(result)
         return pick
@@ -75,13 +75,13 @@ def recognise(
     row, tokens = (op.func(grid.expand(table.shape), *args[1:], **keywords) for grid in (rows, columns))
     if op.name == "getitem" and isinstance(op.args[1], tuple):
         index = op.args[1][-1] if isinstance(op.args[1][-1], Value) else None
-    return _summarise(table, origin, row, tokens, index)
+    return summarise(table, origin, row, tokens, index)
 
 
 def before_fused(table: Tensor, origin: Value, tokens: Tensor, index: Value) -> Pick:
     """What a fused scorer should return for these. Take it beforehand, as it may overwrite the logits."""
     row = torch.arange(tokens.numel(), device=tokens.device).view(tokens.shape)
-    pick = _summarise(table.detach(), origin, row, tokens, index, as_logits=True)
+    pick = summarise(table.detach(), origin, row, tokens, index, as_logits=True)
     pick.ignored = tokens < 0
     return pick
 
@@ -90,24 +90,6 @@ def _selects_vocabulary(name: str, table: Tensor, args: tuple[Any, ...], kwargs:
     if name == "getitem":
         return takes_last_axis(table, args[1])
     return argument(args, kwargs, 1 if name == "gather" else 2, "dim") in (-1, table.ndim - 1)
-
-
-def _one_hot_pick(product: Value, result: Value, vocabularies: Collection[int]) -> Pick | None:
-    if product.name != "mul" or not product.wide or not product.shape or product.shape[-1] not in vocabularies:
-        return None
-    if len(product.inputs) != 2 or result.size * product.shape[-1] != product.size:
-        return None
-    origin, selector = sorted(product.inputs, key=lambda value: not value.wide)
-    table, hot = distributions.tensor_of(origin), distributions.tensor_of(selector)
-    if table is None or hot is None or selector.wide or hot.shape[-1:] != table.shape[-1:]:
-        return None
-    if not bool(((hot == 0) | (hot == 1)).all()) or not bool((hot.sum(-1) <= 1).all()):
-        return None
-    table, hot = torch.broadcast_tensors(table, hot)
-    while selector.inputs and selector.shape[-1:] == product.shape[-1:]:
-        selector = next((parent for parent in selector.inputs if not parent.floating), selector.inputs[0])
-    row = torch.arange(result.size, device=table.device).view(result.shape)
-    return _summarise(table, origin, row, hot.float().argmax(-1).view(result.shape), selector)
 
 
 def _rows_at(table: Tensor, numbers: Tensor) -> Tensor:
@@ -119,13 +101,13 @@ def _rows_at(table: Tensor, numbers: Tensor) -> Tensor:
     return table[tuple(reversed(places))]
 
 
-def _summarise(
+def summarise(
     table: Tensor, origin: Value, row: Tensor, tokens: Tensor, index: Value | None, as_logits: bool = False
 ) -> Pick:
     """A few rows at a time, so that nothing as large as the logits is made."""
     table, exponentiated = torch.atleast_2d(table), origin.exponentiated and not as_logits
-    used, row = row.unique(return_inverse=True)
-    columns, at_once = tokens.clamp(0, table.shape[-1] - 1), max(_ENTRIES_AT_ONCE // table.shape[-1], 1)
+    table_row, (used, row) = row, row.unique(return_inverse=True)
+    columns, at_once = tokens.clamp(0, table.shape[-1] - 1), max(ENTRIES_AT_ONCE // table.shape[-1], 1)
     logp, summaries, normalised = torch.zeros(tokens.shape, device=table.device), [], []
     for start in range(0, len(used), at_once):
         rows = _rows_at(table, used[start : start + at_once])
@@ -142,6 +124,8 @@ def _summarise(
         logp=logp,
         row=row,
         rows=Rows(ids, kept, support, table.shape[-1]),
+        table=origin,
+        table_row=table_row,
         index=index,
         second_softmax=distributions.second_softmax(origin),
     )

@@ -6,23 +6,21 @@ import functools
 import math
 import operator
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import BuiltinFunctionType, GeneratorType, MethodType
-from typing import TYPE_CHECKING, Any
+from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
-from grpo_debug.check.capture import draws, kinds, sites
+from grpo_debug.check.capture import draws, grades, kinds, sites
 from grpo_debug.check.capture.picks import argument
+from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.tape import Op, Value, ancestors
 from grpo_debug.check.capture.tracker import FLOATS, LONGEST_LIST, leaves
-
-if TYPE_CHECKING:
-    from grpo_debug.check.capture.recorder import Recorder
 
 _NUMERIC = (float, np.floating, np.ndarray)
 _TRUTHS = (bool, np.bool_)
@@ -34,6 +32,7 @@ _MUTATORS = ("fill", "sort", "at", "put", "copyto")
 _NOISES = {  # what hand-made samplers are fed, by the name of torch's counterpart
     **dict.fromkeys(("random", "rand", "random_sample", "uniform"), "uniform"),
     **dict.fromkeys(("gumbel", "exponential", "standard_exponential"), "exponential"),
+    **dict.fromkeys(("normal", "standard_normal", "randn", "gauss"), "normal"),  # and what rewards are blurred with
 }
 _LAZY = (GeneratorType, map, type({0: 0}.values()))
 
@@ -44,11 +43,11 @@ _whole_sum: tuple[int, Value] | None = None  # a sum of ints, kept until the div
 @contextmanager
 def reporting_to(recorder: Recorder) -> Iterator[None]:
     global _recorder
-    _recorder = recorder
+    before, _recorder = _recorder, recorder
     try:
         yield
     finally:
-        _recorder = None
+        _recorder = before
 
 
 def literal(number: float) -> float:
@@ -91,6 +90,8 @@ def _run(
             # They return one of their inputs, which must keep its own lineage.
             result = result * 1.0 if type(result) is float else type(result)(result)
             tracker.finish(op, result)
+        elif name == "sum" and type(result) is float:
+            tracker.finish_sum(op, result)
         elif not (args and result is args[0] and name not in ("min", "max")):
             if op.inputs and name in ("nonzero", "flatnonzero", "where") and len(args) == 1:
                 recorder.note_guard(op, result)
@@ -198,7 +199,33 @@ def indexed(container: Any) -> Any:
     return _Indexed(container) if type(container) is np.ndarray else container
 
 
+def gave(result: Any, line: int, variables: FunctionType) -> Any:
+    """`result` was returned, appended or stored by a line that had the variables of that lambda in hand."""
+    if _recorder is None or not _recorder.has_begun or not grades.may_be_grade(result):
+        return result
+    return note_grade(result, variables.__code__.co_filename, line, grades.named_in(variables))
+
+
+def note_grade(result: Any, file: str, line: int, variables: Mapping[str, Any]) -> Any:
+    recorder = _recorder
+    if recorder is not None and recorder.has_begun and recorder.listening() and grades.may_be_grade(result):
+        with recorder.if_possible():
+            result = recorder.grades.note(result, file, line, variables)
+    return result
+
+
+def _call_decoder(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    text, recorder = func(*args, **kwargs), _recorder
+    joined = func.__name__ == "join" and recorder is not None and recorder.grades.last_iterated
+    return note_grade(text, "", 0, {"given": joined[0] if joined else args[0] if args else kwargs})
+
+
 def iterated(items: Any) -> Any:
+    if _recorder is not None and isinstance(items, (list, tuple, np.ndarray)):
+        _recorder.grades.last_iterated = (items,)
+    elif _recorder is not None and isinstance(items, Tensor):
+        with torch._C.DisableTorchFunction():
+            _recorder.grades.last_iterated = None if items.is_floating_point() else (items,)
     if type(items) is np.ndarray and items.ndim and items.dtype.kind == "f":
         return (_Indexed(items)[position] for position in range(len(items)))
     return items
@@ -235,6 +262,8 @@ def callee(func: Any) -> Any:
         return functools.partial(_call, func.__name__, getattr(type(owner), func.__name__), owner)
     if type(owner) is list and func.__name__ == "extend":
         return functools.partial(_call_iterating, func)
+    if owner is not None and getattr(func, "__name__", "") in (("join",) if type(owner) is str else grades.DECODERS):
+        return functools.partial(_call_decoder, func)
     if isinstance(owner, (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)):
         return _random_method(func)
     if isinstance(func, torch.nn.Module):
@@ -275,13 +304,15 @@ def _call_builtin(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 def _call_iterating(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if func is map and args:
+        iterated(args[-1])
     arrays = [type(arg) is np.ndarray and arg.ndim > 0 for arg in args]
     return func(*(list(iterated(arg)) if array else arg for arg, array in zip(args, arrays, strict=True)), **kwargs)
 
 
 def _random_method(func: Callable[..., Any]) -> Callable[..., Any]:
     if func.__name__ in ("seed", "manual_seed"):
-        if _recorder is not None and _recorder.period.draws:
+        if _recorder is not None and _recorder.has_drawn:
             _recorder.period.reseeded = sites.here()
     elif func.__name__ in ("choice", "choices"):
         return functools.partial(_choose, func)

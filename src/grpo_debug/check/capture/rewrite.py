@@ -41,6 +41,79 @@ def _operand(node: ast.expr) -> ast.expr:
     return _hook("literal", node, node) if isinstance(node, ast.Constant) and type(node.value) is float else node
 
 
+def _names(*nodes: ast.AST, context: type = ast.Load) -> list[str]:
+    found = (node for root in nodes for node in ast.walk(root))
+    return [
+        node.id for node in found if isinstance(node, ast.Name) and isinstance(node.ctx, context) and node.id != HOOKS
+    ]
+
+
+class _GradeMarker(ast.NodeTransformer):
+    """Wraps what is returned, appended or stored, with a lambda that names the variables it may have come from."""
+
+    def __init__(self) -> None:
+        self._function: list[str] = []
+        self._line = 0
+        self._loop: list[str] = []  # what this turn of the innermost loop has assigned so far
+
+    def _marked(self, value: ast.expr, names: list[str], line: int | None = None) -> ast.expr:
+        if isinstance(value, ast.Starred):
+            return value
+        wanted = [ast.Name(name, ast.Load()) for name in dict.fromkeys(names) if name != "super"]
+        variables = ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Tuple(list(wanted), ast.Load()))
+        return _hook("gave", value, value, ast.Constant(line or value.lineno), variables)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
+        if _is_compiled(node):
+            return node
+        outer = self._function, self._line, self._loop
+        self._function = [arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
+        self._line, self._loop = node.lineno, []
+        node.body = [self.visit(statement) for statement in node.body]
+        self._function, self._line, self._loop = outer
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef  # noqa: N815
+
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        self.generic_visit(node)
+        if node.value is not None:  # a function's returns count as one line, as each may see only some samples
+            node.value = self._marked(node.value, self._function, self._line)
+        return node
+
+    def visit_For(self, node: ast.For | ast.While) -> ast.AST:
+        outer, self._loop = self._loop, _names(node.target, context=ast.Store) if isinstance(node, ast.For) else []
+        self.generic_visit(node)
+        self._loop = outer
+        return node
+
+    visit_While = visit_For  # noqa: N815
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.targets[0], (ast.Subscript, ast.Attribute)) and self._loop:
+            node.value = self._marked(node.value, [*self._loop, *_names(node.value)])
+        if self._loop:
+            self._loop = [*self._loop, *_names(*node.targets, context=ast.Store)]
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Attribute) and node.func.attr == "append" and len(node.args) == 1:
+            node.args[0] = self._marked(node.args[0], [*self._loop, *_names(node.args[0])])
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        self.generic_visit(node)
+        node.elt = self._marked(node.elt, _names(node.generators[-1].target, context=ast.Store) + _names(node.elt))
+        return node
+
+
+def _is_compiled(node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Compilers such as Numba read a function's bytecode, and would not know our calls."""
+    return any(word in ast.unparse(decorator) for decorator in node.decorator_list for word in ("jit", "numba"))
+
+
 class _Rewriter(ast.NodeTransformer):
     def generic_visit(self, node: ast.AST) -> ast.AST:
         kept = {name: getattr(node, name) for name in _UNEVALUATED if getattr(node, name, None)}
@@ -56,9 +129,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        # Compilers such as Numba read a function's bytecode, and would not know our calls.
-        compiled = any(word in ast.unparse(decorator) for decorator in node.decorator_list for word in ("jit", "numba"))
-        return node if compiled else self.generic_visit(node)
+        return node if _is_compiled(node) else self.generic_visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
@@ -107,14 +178,16 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         # The call itself stays in the user's frame, so `super()`, `locals()` and logging see no change.
         self.generic_visit(node)
-        node.func = _hook("callee", node.func, node.func)
+        if not (isinstance(node.func, ast.Attribute) and getattr(node.func.value, "id", None) == HOOKS):
+            node.func = _hook("callee", node.func, node.func)
         return node
 
 
 def compile_source(source: bytes, filename: str) -> CodeType:
     plain = compile(source, filename, "exec", dont_inherit=True)  # a syntax error is reported as Python would
     try:
-        return compile(_Rewriter().visit(ast.parse(source, filename)), filename, "exec", dont_inherit=True)
+        tree = _Rewriter().visit(_GradeMarker().visit(ast.parse(source, filename)))
+        return compile(tree, filename, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, TypeError, RecursionError):
         return plain
 

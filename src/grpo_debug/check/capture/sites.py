@@ -84,6 +84,9 @@ class Site:
     def locations(self) -> list[Location]:
         return [_locate(frame) for frame in self.user]
 
+    def line(self) -> tuple[str, int] | None:
+        return next(((place.file, place.line) for place in map(_locate, self.user)), None)
+
     def apart_from(self, other: Site | None) -> Site:
         """Without the innermost frames that `other` has too: for two calls of one helper, this one's caller."""
         shared = itertools.takewhile(
@@ -95,6 +98,7 @@ class Site:
         return _locate(self.library) if self.library else None
 
 
+@functools.lru_cache(maxsize=4096)
 def _locate(frame: Frame) -> Location:
     code, offset = frame
     line, end_line, column, end_column = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))

@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from grpo_debug.check.capture.sites import Site
 
-Array = np.ndarray[Any, Any]
 Weights = Mapping[int, int]  # a parameter's address -> a digest of its contents
 
-GUARDS_KEPT = 20_000
+LARGEST_WIDE_KEPT = 1 << 18  # entries of logits and activations
+ENTRIES_AT_ONCE = 1 << 21
 tick = itertools.count(1).__next__
 
 
@@ -71,6 +70,8 @@ class Value:
     race: Race | None = None
     order: Value | None = None  # for sorted entries, where each came from
     live: Callable[[], Tensor | None] | None = None  # the script's own tensor, while it exists
+    graded: tuple[tuple[str, int, str], ...] = ()  # the lines that gave this float while they had samples in hand
+    awaited_by: Backward | None = None  # the running backward pass, which wants its gradient
     hot_in: int = 0  # the network pass inside which it is being followed
     time: int = field(default_factory=tick)
 
@@ -121,6 +122,8 @@ class Draw:
     without_replacement: bool = False
     second_softmax: Value | None = None
     plain_logp: Tensor | None = None  # of each token, under a plain softmax of the network's output
+    thread: int = 0  # 0 for the one that trains
+    first: int | None = None  # the number of its first token, once it is in the recording
     time: int = field(default_factory=tick)
 
     @property
@@ -147,9 +150,30 @@ class Pick:
     logp: Tensor  # what the score is once it is normalised
     row: Tensor | None = None
     rows: Rows | None = None
+    table: Value | None = None  # what was picked from
+    table_row: Tensor | None = None  # each token's row there, with the vocabulary as the last axis
+    axis: int = -1  # the vocabulary's
     index: Value | None = None  # the tensor that held the tokens
     ignored: Tensor | None = None  # entries that a cross-entropy's `ignore_index` holds at 0
     second_softmax: Value | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Peaks:
+    """A gradient that is too large to keep. For each row: its largest entry, and its norm."""
+
+    ids: Tensor
+    values: Tensor
+    norms: Tensor
+
+    @classmethod
+    def of(cls, gradient: Tensor) -> Peaks:
+        """A few rows at a time, so that nothing as large as the logits is made."""
+        parts = []
+        for rows in gradient.reshape(-1, gradient.shape[-1]).split(max(ENTRIES_AT_ONCE // gradient.shape[-1], 1)):
+            ids = rows.abs().argmax(-1, keepdim=True)
+            parts.append((ids[:, 0], rows.gather(-1, ids)[:, 0].float(), rows.float().norm(dim=-1)))
+        return cls(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
 @dataclass(eq=False, slots=True)
@@ -161,13 +185,13 @@ class Backward:
     stale: frozenset[int] = frozenset()  # parameters that still held an earlier step's gradient
     after_clearing: bool = False  # the gradients of the pass before were dropped unused
     finite_gradients: bool = True
+    gradients: dict[Value, Tensor | Peaks] = field(default_factory=dict)  # the real ones, at networks' outputs
     time: int = field(default_factory=tick)
 
 
 @dataclass(eq=False, slots=True)
 class Step:
     site: Site
-    optimizer: str
     held: set[int]  # parameters, by address
     with_gradient: set[int]
     moved: set[int]
@@ -183,21 +207,19 @@ class GradientClip:
     site: Site
     limit: float
     held: frozenset[int]
-    had_gradient: bool
     time: int = field(default_factory=tick)
 
 
 @dataclass(eq=False)
 class Period:
-    """From the first draw of one rollout to the first draw of the next."""
+    """The events up to and including an optimizer step."""
 
     draws: list[Draw] = field(default_factory=list)
     backwards: list[Backward] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     clips: list[GradientClip] = field(default_factory=list)
-    guards: deque[Value] = field(default_factory=lambda: deque(maxlen=GUARDS_KEPT))  # what branches tested
     complete: bool = True  # False: the script was cut off in the middle of it
-    was_long: bool = False
+    ends_rollout: bool = False  # a draw came next
     reseeded: Site | None = None
     cleared: Site | None = None  # where gradients were dropped with no step taken on them
 
@@ -224,11 +246,3 @@ def descendants(values: list[Value], roots: Iterable[Value], floats_only: bool =
         if (value.floating or not floats_only) and not found.isdisjoint(value.inputs):
             found.add(value)
     return found
-
-
-def same_weights(first: Source | None, second: Source | None) -> bool | None:
-    """Whether two passes ran on equal weights, in one network or in copies. None if unknown."""
-    if first is None or second is None or not first.weights or not second.weights:
-        return None
-    ours, theirs = set(first.weights.values()), set(second.weights.values())
-    return ours <= theirs or theirs <= ours

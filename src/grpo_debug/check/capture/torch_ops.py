@@ -6,25 +6,25 @@ import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
-from grpo_debug.check.capture import draws, kinds, networks, picks, sites
+from grpo_debug.check.capture import draws, gradients, kinds, networks, picks, selections, sites
 from grpo_debug.check.capture.networks import NetworkPass
-from grpo_debug.check.capture.tape import Op, Value
-from grpo_debug.check.capture.tracker import LARGEST_WIDE_KEPT, LONGEST_LIST, leaves
-
-if TYPE_CHECKING:
-    from grpo_debug.check.capture.recorder import Recorder
+from grpo_debug.check.capture.optimizers import OptimizerWatch
+from grpo_debug.check.capture.recorder import Recorder
+from grpo_debug.check.capture.tape import LARGEST_WIDE_KEPT, Op, Value
+from grpo_debug.check.capture.tracker import LONGEST_LIST, leaves
 
 # Inside a network, these start a lineage: the module may be sampling, scoring or computing the loss.
 _SEEDS = kinds.SOFTMAXES | {"gather", "take_along_dim", "multinomial", "gumbel_softmax", "argmax", *picks.CLASS_LOSSES}
 # Inside a network, these end one. Rotary position tables would otherwise be followed into every layer, at every token.
 _NOT_FOLLOWED = kinds.MIXERS | {"sin", "cos", "polar"}
+_KEEP_ROWS = kinds.SOFTMAXES | {"embedding", "linear", "topk", "split", "chunk", "unbind"}
 _REVERSED = {"rsub": ("sub", operator.sub), "rdiv": ("div", operator.truediv)}
 _TESTS = ("bool", "equal", "allclose", "is_nonzero", "contains")
 _INSPECTIONS = ("isfinite", "isnan", "isinf", "item", "float")
@@ -46,9 +46,9 @@ def _inside_custom_function() -> bool:
 
 
 class TorchTap(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, optimizers: OptimizerWatch) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._optimizers = recorder, optimizers
         self._tracker = recorder.tracker
         self._described: dict[Any, tuple[str, bool]] = {}
         self._gradients: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
@@ -63,7 +63,8 @@ class TorchTap(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         recorder = self._recorder
-        if recorder.paused:
+        thread = recorder.thread
+        if thread.paused or recorder.suspended:
             return func(*args, **kwargs)
         described = self._described.get(func)
         if described is None:
@@ -74,7 +75,7 @@ class TorchTap(TorchFunctionMode):
                 self._tracker.forget(tensor)
             return func(*args, **kwargs)
         if func is torch.autograd.grad or name == "backward":
-            return recorder.optimizers.backward(func, args, kwargs)
+            return self._optimizers.backward(func, args, kwargs)
         if name == "grad":
             return self._as_gradient(func(*args, **kwargs))
         if name in kinds.UNRECORDED:
@@ -87,10 +88,10 @@ class TorchTap(TorchFunctionMode):
                 else ()
             )
             in_place = bool(args)
-        if recorder.network is not None:
-            return self._in_network(recorder.network, func, name, in_place, args, kwargs)
-        if (in_place or name == "set_data") and recorder.optimizers.writes_weights(args[0] if args else None):
-            return recorder.optimizers.write(func, args, kwargs)
+        if thread.network is not None:
+            return self._in_network(thread.network, func, name, in_place, args, kwargs)
+        if (in_place or name == "set_data") and self._optimizers.writes_weights(args[0] if args else None):
+            return self._optimizers.write(func, args, kwargs)
         if name.startswith("set_") or _inside_custom_function():
             return func(*args, **kwargs)
         if self._gradients and any(id(tensor) in self._gradients for tensor in _tensors(args, kwargs)):
@@ -182,7 +183,7 @@ class TorchTap(TorchFunctionMode):
         first = op.args[0] if op.args and isinstance(op.args[0], Value) else None
         if first is not None:
             if op.name in _INSPECTIONS:
-                recorder.optimizers.note_inspection(first)
+                self._optimizers.note_inspection(first)
             if op.name in _TESTS or (op.name in ("item", "tolist", "nonzero") and args[0].dtype == torch.bool):
                 recorder.note_guard(op, result)
                 return
@@ -207,7 +208,7 @@ class TorchTap(TorchFunctionMode):
     def _copies_parameter(self, op: Op, result: Any) -> bool:
         """An alias of a parameter is found again by its address; a copy is a set of weights of its own."""
         if op.name in ("clone", "deepcopy") and result.grad_fn is None:
-            self._recorder.book.register(result)
+            self._recorder.book.copied[self._recorder.book.register(result)] = op.site
             return True
         return op.name in ("data", "detach", "deepcopy", "requires_grad")
 
@@ -234,12 +235,22 @@ class TorchTap(TorchFunctionMode):
     ) -> None:
         value = values[-1]
         if value.source is not None and not value.picked:
-            self._extend_source(op, args, kwargs, value)
             if op.name in kinds.PICKS:
                 self._note_pick(op, args, kwargs, value)
+            if (
+                not value.picked
+                and op.name not in _KEEP_ROWS
+                and any(p.wide and p.size > value.size for p in op.inputs)
+            ):
+                value.pick = selections.recognise(value, self._recorder.vocabularies)
+                value.picked = value.pick is not None
+            if not value.picked:
+                self._extend_source(op, args, kwargs, value)
+            if not value.picked and op.name in kinds.MIXERS:  # the output layer of a policy made of bare tensors
+                gradients.listen(result, value)
         if op.name in ("sort", "topk") and len(values) == 2:
             values[0].order = values[1]
-            if op.name == "topk" and self._recorder.network is None and values[0].wide:
+            if op.name == "topk" and self._recorder.thread.network is None and values[0].wide:
                 self._recorder.note_ranking(args[0], op.inputs[0], result[1], value)
                 return
         if op.name in ("argmax", "max") or value.noisy or any(p.race or p.noisy for p in op.inputs):
@@ -255,9 +266,9 @@ class TorchTap(TorchFunctionMode):
         assert value.source is not None
         if networks.drops_out(op.name, args, kwargs):
             value.source = replace(value.source, dropout=op.site)
-        if op.name in kinds.MIXERS or op.name == "getitem":
+        is_lookup = op.name == "getitem" and op.inputs[0].op is None and len(op.inputs) == 2
+        if op.name in kinds.MIXERS or (is_lookup and "bool" not in str(getattr(op.inputs[1].data, "dtype", "bool"))):
             plain = next((parent for parent in op.inputs if parent.source is None), None)
-            if op.name in kinds.MIXERS:
-                value.exponentiated = value.noisy = False
+            value.exponentiated = value.noisy = False
             if value.source.inputs is None and plain is not None and plain.size <= LARGEST_WIDE_KEPT:
                 value.source = replace(value.source, inputs=torch.as_tensor(plain.data), site=op.site, time=op.time)

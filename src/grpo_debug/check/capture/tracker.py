@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_debug.check.capture import kinds, sites, views
-from grpo_debug.check.capture.tape import Op, Source, Value
+from grpo_debug.check.capture import gradients, kinds, sites, views
+from grpo_debug.check.capture.tape import LARGEST_WIDE_KEPT, Op, Source, Value
 from grpo_debug.check.capture.weights import WeightBook
 
 LARGEST_KEPT = 1 << 22
-LARGEST_WIDE_KEPT = 1 << 18  # logits and activations
 LONGEST_LIST = 1 << 16
+_SUMS_KEPT = 4096
 _TAKE_WHOLE_NUMBERS = kinds.AVERAGES | kinds.SPREADS | {"set", "max", "min"}
 FLOATS = (float, np.floating)
 SEQUENCES = (list, tuple, deque)
@@ -74,6 +74,7 @@ class Tracker:
         # Numbers take no weak references, so they are held, and swept once the script lets go.
         self._numbers: dict[int, tuple[Any, Value]] = {}
         self._sweep_at = 4096
+        self._sums: dict[tuple[object, ...], Value] = {}
 
     def peek(self, item: Any) -> Value | None:
         entry = self._objects.get(id(item)) or self._numbers.get(id(item))
@@ -97,7 +98,7 @@ class Tracker:
             objects[key] = (reference, value, _version(item) if isinstance(item, Tensor) else 0)
         else:
             if len(self._numbers) > self._sweep_at:
-                self._numbers = {k: entry for k, entry in self._numbers.items() if sys.getrefcount(entry[0]) > 2}
+                self._numbers = {k: entry for k, entry in list(self._numbers.items()) if sys.getrefcount(entry[0]) > 2}
                 self._sweep_at = 4096 + 2 * len(self._numbers)
             self._numbers[key] = (item, value)
         return value
@@ -134,6 +135,8 @@ class Tracker:
         if parameter := self._as_parameter(tensor):
             return parameter
         value = self._as_view(tensor) or self.snapshot(tensor, wide=tensor.requires_grad)
+        if value.op is None and is_plain(tensor):  # it may be a fused kernel's log-probs
+            gradients.listen(tensor, value)
         return self.bind(tensor, value)
 
     def _as_parameter(self, tensor: Tensor) -> Value | None:
@@ -149,6 +152,7 @@ class Tracker:
         if value is None or epoch != self._book.epoch:
             value = self.snapshot(tensor, wide=True)
             value.source = Source(self._book.version([parameter]), sites.here(), rounding=torch.finfo(tensor.dtype).eps)
+            value.live = weakref.ref(tensor)
             self._parameters[key] = (self._book.epoch, value)
         return value
 
@@ -260,6 +264,15 @@ class Tracker:
             if isinstance(item, (Tensor, *FLOATS)) or _is_numeric(item):
                 values.append(self.bind(item, self.output(op, item, index)))
         return values
+
+    def finish_sum(self, op: Op, total: float) -> None:
+        """A total that is worked out again from the same floats, as by a property, is the same value."""
+        key = (op.site.user[:1], *(value.time for value in op.inputs))
+        is_own = any(value.op or value.graded for value in op.inputs)  # equal constants are one object
+        known = self._sums.get(key) if is_own else None
+        if len(self._sums) > _SUMS_KEPT:
+            self._sums.clear()
+        self._sums[key] = self.bind(total, known if known and known.data == total else self.output(op, total))
 
     def before_write(self, target: Any) -> Value | None:
         """The value of the tensor or array that `target` is a view of, before a write changes both."""

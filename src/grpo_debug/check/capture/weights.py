@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_debug.check.capture.tape import Array, Weights
+from grpo_debug.check.capture.sites import Site
+from grpo_debug.check.capture.tape import Weights
+from grpo_debug.check.recording.schema import Array
 
 SAMPLED_ENTRIES = 8192
 
@@ -47,6 +49,7 @@ class WeightBook:
         self._digests: dict[int, int] = {}
         self._versions: dict[tuple[int, ...], Weights] = {}
         self.epoch = 0
+        self.copied: dict[int, Site] = {}  # where each was last overwritten or made as a copy
 
     def register(self, parameter: Tensor) -> int:
         address = parameter.data_ptr()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from rich.console import Console
 
@@ -17,15 +16,18 @@ _PAGE = '<pre style="white-space: pre; overflow-x: auto; line-height: 1.3; font-
 
 @dataclass(repr=False)
 class Report(model.Report):
-    """`findings`, `passed`, `not_checked` and `recognised` are those of the JSON."""
+    """`verdict`, `findings`, `passed`, `not_checked` and `recognised` are those of the JSON."""
 
     is_pending: bool = False  # the block that it watches has not ended
 
-    def assert_clean(self, fail_on: Literal["error", "warning"] = "error") -> None:
-        """Raises AssertionError on a finding at that level, and also if nothing could be judged."""
+    def assert_clean(self, fail_on: model.FailOn = "error") -> None:
+        """Raises AssertionError on a finding at that level, and also if nothing could be judged.
+
+        With "unverified", it raises on any verdict but `verified`.
+        """
         __tracebackhide__ = True
-        if fail_on not in ("error", "warning"):
-            raise ValueError(f'fail_on is {fail_on!r}; it must be "error" or "warning".')
+        if fail_on not in ("error", "warning", "unverified"):
+            raise ValueError(f'fail_on is {fail_on!r}; it must be "error", "warning" or "unverified".')
         if self.is_pending or replace(self, fail_on=fail_on).exit_status != CLEAN:
             raise AssertionError(f"\n{self}")
 

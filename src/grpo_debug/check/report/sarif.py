@@ -55,6 +55,8 @@ def render(report: Report) -> str:
     """No results must not read as all clear, so what was not checked is among the notifications."""
     notes = [("note", f"{entry.check} was not checked: {entry.reason}.") for entry in report.not_checked]
     notes += [("note", remark) for remark in report.remarks]
+    if report.verdict == "unverified":
+        notes += [("note", f"The update is unverified: {gap.reason}. {gap.advice}") for gap in report.gaps]
     if report.crash:
         notes.append(("error", f"The script {report.ending}: {report.crash.error}"))
     if not report.was_judged:
@@ -68,7 +70,12 @@ def render(report: Report) -> str:
         "tool": {"driver": {"name": "grpo-debug", "version": __version__, "rules": list(map(_rule, report.findings))}},
         "invocations": [invocation],
         "results": [_result(number, finding) for number, finding in enumerate(report.findings)],
-        "properties": {"passed": report.passed, "recognised": report.recognised},
+        "properties": {
+            "verdict": report.verdict,
+            "passed": report.passed,
+            "recognised": report.recognised,
+            "algorithm": report.algorithm,
+        },
     }
     schema = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
     return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2, allow_nan=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import linecache
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -32,18 +32,19 @@ def show(report: Report, console: Console, verbose: bool = False) -> None:
 
 def print_to(report: Report, console: Console, verbose: bool = False) -> None:
     for finding in report.findings:
-        _show_finding(finding, console)
+        _show_finding(finding, report, console)
     if report.crash:
         _show_crash(report, console)
     for part in _sections(report, verbose):
         console.print(part)
     console.print(_summary(report))
+    console.print(_verdict(report), soft_wrap=True)
 
 
-def _show_finding(finding: Finding, console: Console) -> None:
+def _show_finding(finding: Finding, report: Report, console: Console) -> None:
     style = STYLES[finding.level]
     console.print(Text.assemble((f"{finding.level}[{finding.check}]", style), (f": {finding.message}", "bold")))
-    _show_frame(finding.location, finding.related, style, console)
+    _show_frame(finding.location, finding.related, style, report, console)
     notes = [("evidence", finding.detail), ("effect", finding.effect), ("fix", finding.fix)]
     if finding.symptoms:
         notes.insert(2, ("causes", ", ".join(finding.symptoms)))
@@ -51,7 +52,7 @@ def _show_finding(finding: Finding, console: Console) -> None:
     console.print()
 
 
-def _show_frame(main: Location, related: list[Location], style: str, console: Console) -> None:
+def _show_frame(main: Location, related: list[Location], style: str, report: Report, console: Console) -> None:
     width = len(str(max(place.line for place in (main, *related))))
     by_file: dict[str, list[Location]] = defaultdict(list)
     for place in (main, *related):
@@ -59,7 +60,7 @@ def _show_frame(main: Location, related: list[Location], style: str, console: Co
     for file, places in by_file.items():
         lines = [Text.assemble((f"{' ' * width}--> ", _FRAME), printable(f"{shorten(file)}:{places[0].line}"))]
         for place in sorted(places, key=lambda place: place.line):
-            source = linecache.getline(file, place.line).rstrip()
+            source = report.lines.get(file, {}).get(str(place.line), "")
             indent = len(source) - len(source.lstrip())
             start, length = _span(source, place)
             marks = ("^" if place is main else "-") * length
@@ -94,7 +95,7 @@ def _show_crash(report: Report, console: Console) -> None:
     }.get(report.ending, f"the {'function' if report.is_function else 'script'} failed: {crash.error}")
     console.print(Text(printable(headline), "bold red"))
     if crash.location:
-        _show_frame(crash.location, [], "bold red", console)
+        _show_frame(crash.location, [], "bold red", report, console)
     if crash.explained_by:
         console.print(_pairs([("= cause:", f"{crash.explained_by}, above")]))
     elif crash.traceback:
@@ -146,6 +147,10 @@ def _sections(report: Report, verbose: bool) -> Iterator[RenderableType]:
         ]
         yield _table(["role", "shape", "made at", "min", "mean", "max"], rows, left=3)
         yield ""
+    if verbose and report.evidence:
+        yield Text("Passed", "bold")
+        yield _pairs(list(report.evidence.items()))
+        yield ""
     if report.was_judged and report.not_checked:
         by_reason = defaultdict(list)
         for entry in report.not_checked:
@@ -155,6 +160,10 @@ def _sections(report: Report, verbose: bool) -> Iterator[RenderableType]:
             yield Padding(
                 Text.assemble(", ".join(checks), (printable(f": {reason}"), "dim")), (0, 0, 0, 2), expand=False
             )
+        yield ""
+    if report.verdict == "unverified" and len(report.gaps) > 1:
+        yield Text("Not verified", "bold")
+        yield _pairs([(gap.link, f"{gap.reason}. {gap.advice}") for gap in report.gaps])
         yield ""
     for remark in report.remarks:
         yield Text(printable(remark))
@@ -209,3 +218,22 @@ def _summary(report: Report) -> Text:
     cut_short = "" if report.ending in ("stopped", "finished") else ", before the script was cut short"
     where = f" of {report.processes} processes" if report.processes > 1 else ""
     return Text(f"{found or 'No findings'} in {counted(report.rollouts, 'rollout')}{where}{cut_short}. {tally}", style)
+
+
+def _verdict(report: Report) -> Text:
+    serious = ", ".join(finding.check for finding in report.findings if finding.level == report.findings[0].level)
+    if report.verdict == "faulty":
+        words, style = f"the update is not the one that GRPO prescribes ({serious}).", STYLES["error"]
+    elif report.verdict == "suspect":
+        words, style = f"no error, but the run may be biased or unable to learn ({serious}).", STYLES["warning"]
+    elif report.verdict == "verified" and report.audit:
+        audit, style = report.audit, "bold green"
+        where = "in our harness, " * report.is_function
+        words = (
+            f"{where}the gradient on {counted(audit.tokens, 'token')} in {counted(audit.updates, 'update')} "
+            "equals GRPO "
+            f"with the settings above, to {max(math.ceil(audit.residual * 1e5), 1) / 1e3:g}%."
+        )
+    else:
+        words, style = f"{report.gaps[0].reason}. {report.gaps[0].advice}", "bold"
+    return Text.assemble((f"{report.verdict}:", style), printable(f" {words}"))

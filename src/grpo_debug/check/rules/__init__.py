@@ -1,13 +1,13 @@
-"""The checks. Each is a small function from a run's facts to a verdict, beside its explanation."""
+"""The checks. Each is a small function from a run's facts to an outcome, beside its explanation."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
 
-from grpo_debug.check.rules import advantage, kl, old_policy, optimizer, ratio, sampling, scoring
+from grpo_debug.check.rules import advantage, kl, old_policy, optimizer, ratio, remainder, sampling, scoring
 
-_IN_ORDER = (sampling, scoring, advantage, old_policy, ratio, kl, optimizer)
+_IN_ORDER = (sampling, scoring, advantage, old_policy, ratio, kl, optimizer, remainder)
 RULES = {rule.id: rule for module in _IN_ORDER for rule in module.FAMILY.rules}
 
 

@@ -6,30 +6,30 @@ from collections import Counter
 
 import numpy as np
 
-from grpo_debug.check.analysis import alignment, groups, ties, unseen
-from grpo_debug.check.analysis.advantages import Advantage
-from grpo_debug.check.analysis.groups import Sample
-from grpo_debug.check.analysis.run import Rollout, Run
-from grpo_debug.check.rules import places
-from grpo_debug.check.rules.base import Family, Fault, Place, first, require, require_rollout
+from grpo_debug.check.facts import alignment, formula, groups
+from grpo_debug.check.facts.groups import NO_SIGNAL_SHARE, Sample
+from grpo_debug.check.facts.ledger import ODD
+from grpo_debug.check.facts.run import Run
+from grpo_debug.check.recording.schema import NONE, Formula, Where, at, require
+from grpo_debug.check.rules.base import Failed, Family, Passed, first, require_rollout
 
 FAMILY = Family("Advantage")
-NO_SIGNAL_SHARE = 0.9
 FAR_FROM_ZERO = 0.1  # of a standardised advantage
+_OFF_CENTRE = 0.15  # a group's mean advantage over their size: a median baseline or a dropped sample gives less
 
 
-def _division(advantage: Advantage) -> list[Place]:
-    return [(advantage.value, "divided here"), (places.spread(advantage), "the spread of the rewards")]
+def _division(made: Formula) -> Where:
+    return at(made.places, value="divided here", spread="the spread of the rewards")
 
 
-def _baseline(advantage: Advantage) -> list[Place]:
-    if advantage.centring is None:
-        return [(places.made(advantage.value), "the advantages"), (advantage.value, "the advantages")]
-    return [
-        (advantage.centring.average, "the baseline"),
-        (advantage.centring.result, "is subtracted here"),
-        (advantage.value, "the advantages"),
-    ]
+def _baseline(made: Formula) -> Where:
+    if not made.sign:
+        return at(made.places, made="the advantages", value="the advantages")
+    return at(made.places, baseline="the baseline", subtracted="is subtracted here", value="the advantages")
+
+
+def _has_critic(run: Run, made: Formula) -> bool:
+    return any(made.networks & step.moved for step in run.steps)
 
 
 @FAMILY.rule(
@@ -41,45 +41,42 @@ def _baseline(advantage: Advantage) -> list[Place]:
     fix="Divide by `std + 1e-4`, or give tied groups an advantage of 0.",
     needs_rollout=False,
 )
-def missing_epsilon(run: Run) -> Fault | None:
-    if run.failure and run.failure.division:
-        return Fault(
+def missing_epsilon(run: Run) -> Failed | Passed:
+    failure = run.recording.failure
+    if failure and failure.division:
+        return Failed(
             "a group of equal rewards was divided by a spread of 0",
             "It happened in this run, and ended it.",
             {"met_in_this_run": True},
-            _division(run.failure.division),
+            _division(failure.division),
             explains_crash=True,
         )
     require_rollout(run)
-    divided = first(
-        update for update in run.updates if any(advantage.divisor for advantage in update.structure.advantages)
-    )
-    tie = ties.probe(divided or run.typical)
+    tie = run.tie
     if tie.outcome != "broken":
-        return None
+        result = "finite advantages" if tie.outcome == "finite" else "the script's own branch for ties"
+        return Passed(f"replayed with equal rewards, the advantage code led to {result}")
     met = first(
         number
         for number, rollout in enumerate(run.rollouts, 1)
-        if any(not np.isfinite(update.probe.slot_values).all() for update in rollout.updates)
-        and _tied_count(rollout)[0]
+        if any(not np.isfinite(slot.value) for update in rollout.updates for slot in update.measured.slots)
+        and groups.tied_count(rollout)[0]
     )
-    return Fault(
+    return Failed(
         f"a group of equal rewards gives {tie.result}",
         f"Replayed with every reward at {tie.reward:g}, this line gave {tie.result}. "
         + (f"This run met such a group in rollout {met}." if met else "This run has not met such a group yet."),
         {"probe_reward": tie.reward, "result": tie.result, "met_in_this_run": met is not None},
-        _division(tie.advantage),
+        _division(tie.formula),
         explains_crash=met is not None,
     )
 
 
 def _baselines(run: Run) -> list[list[Sample]]:
     found = [members for rollout in run.rollouts for members in groups.of(rollout).baselines]
-    slots = run.typical.probe.slots
-    require(
-        found and (slots == -2).sum() <= 0.1 * (slots >= 0).sum(),
-        "the advantages could not be traced to single samples",
-    )
+    measured = run.typical.measured
+    is_traced = found and measured.blended.sum() <= 0.1 * (measured.slot != NONE).sum()
+    require(is_traced, "the advantages could not be traced to single samples")
     return found
 
 
@@ -91,18 +88,18 @@ def _baselines(run: Run) -> list[list[Sample]]:
     fix="Use a larger epsilon, such as 1e-4, or set the advantages of a group to 0 when its rewards are all equal.",
     masked_by=("no-baseline",),
 )
-def tied_group_noise(run: Run) -> Fault | None:
-    tied = [members for members in _baselines(run) if members[0].advantage.centring and groups.tied(members)]
-    require(not run.typical.structure.guessed, "the rewards were not seen")
+def tied_group_noise(run: Run) -> Failed | Passed:
+    tied = [members for members in _baselines(run) if members[0].slot.formula.sign and groups.tied(members)]
+    require(not run.typical.measured.guessed, "the rewards were not seen")
     samples = [sample for members in tied for sample in members if np.isfinite(sample.value)]
     worst = max(samples, key=lambda sample: abs(sample.value), default=None)
     if worst is None or abs(worst.value) < FAR_FROM_ZERO:
-        return None
-    return Fault(
+        return Passed(f"{len(tied)} of the {len(_baselines(run))} groups were tied, and none of them had an advantage")
+    return Failed(
         "a group of equal rewards got advantages far from 0",
-        f"Every reward in it was {worst.reward:.6g}, and the advantage came out as {worst.value:.3g}.",
-        {"reward": worst.reward, "advantage": worst.value},
-        [*_division(worst.advantage), *_baseline(worst.advantage)[:1]],
+        f"Every reward in it was {worst.slot.reward:.6g}, and the advantage came out as {worst.value:.3g}.",
+        {"reward": worst.slot.reward, "advantage": worst.value},
+        [*_division(worst.slot.formula), *_baseline(worst.slot.formula)[:1]],
     )
 
 
@@ -116,89 +113,93 @@ def tied_group_noise(run: Run) -> Fault | None:
     "`view(-1, G)`; `repeat(G)` goes with `view(G, -1)`.",
     masked_by=("advantage-misaligned",),
 )
-def wrong_grouping(run: Run) -> Fault | None:
-    _baselines(run)
+def wrong_grouping(run: Run) -> Failed | Passed:
+    baselines, unknown = _baselines(run), "the samples' prompts could not be told apart"
     require(
         any(groups.of(rollout).by_pool for rollout in run.rollouts) or _centred_by_prompt(run), "no baseline was seen"
     )
-    require(
-        any(groups.of(rollout).by_prompt for rollout in run.rollouts), "the samples' prompts could not be told apart"
-    )
+    require(any(groups.of(rollout).by_prompt for rollout in run.rollouts), unknown)
     for rollout in run.rollouts:
         found = groups.of(rollout)
-        mixed = [members for members in found.by_pool.values() if len(alignment.prompts_in(members)) > 1]
+        mixed = [members for members in found.by_pool.values() if len(groups.prompts_in(members)) > 1]
         if not mixed:
             continue
-        advantage = mixed[0][0].advantage
-        if advantage.earlier and _off_centre(list(found.by_prompt.values())) < 0.1:
+        made = mixed[0][0].slot.formula
+        if made.staged and _off_centre(list(found.by_prompt.values())) < _OFF_CENTRE:
             continue  # centred by prompt first, and then whitened over the batch
-        require(not alignment.has_critic(run, advantage), "the baseline comes from a trained critic")
-        require(alignment.has_prompts(rollout) or not run.is_unseen, "the samples' prompts could not be told apart")
-        require(alignment.has_prompts(rollout), "the samples are episodes or steps that start from states of their own")
-        prompts = len(alignment.prompts_in(mixed[0]))
-        return Fault(
+        require(not _has_critic(run, made), "the baseline comes from a trained critic")
+        require(groups.has_prompts(rollout) or not run.is_unseen, unknown)
+        require(groups.has_prompts(rollout), "the samples are episodes or steps that start from states of their own")
+        prompts = len(groups.prompts_in(mixed[0]))
+        return Failed(
             "the baseline is shared by samples of different prompts",
             f"Changing one reward moves the baseline of {len(mixed[0])} samples, from {prompts} different prompts."
             + " With the sampler out of sight, samples shuffled apart from their advantages look the same."
             * run.is_unseen,
             {"samples_per_baseline": len(mixed[0]), "prompts_per_baseline": prompts, "mixed_baselines": len(mixed)},
-            _baseline(advantage),
+            _baseline(made),
         )
-    require(
-        not run.is_unseen or any(map(alignment.has_prompts, run.rollouts)),
-        "the samples' prompts could not be told apart",
-    )
-    return None
+    require(not run.is_unseen or any(map(groups.has_prompts, run.rollouts)), unknown)
+    return Passed(f"the samples that share each of {len(baselines)} baselines answer one prompt")
 
 
 @FAMILY.rule(
     "advantage-misaligned",
     "error",
-    wrong="A sequence's advantage reaches another sequence's tokens: bad broadcast, shuffled apart.",
+    wrong="A sequence's advantage reaches another sequence's tokens: bad broadcast, rewards or advantages "
+    "reordered apart from their rows, or left over from another rollout.",
     effect="Tokens are pushed up or down by rewards that other completions earned, so the update is noise.",
     fix="Give the advantages the shape `[batch, 1]` against `[batch, tokens]`, and reorder them with the very "
     "index that reorders the samples.",
 )
-def advantage_misaligned(run: Run) -> Fault | None:
-    update = run.typical
-    require(update.probe.unit.any(), "no gradient reaches the scores")
-    if blend := alignment.outer_product(update):
-        shapes = " and ".join(str(list(parent.shape)) for parent in blend.inputs)
-        return Fault(
+def advantage_misaligned(run: Run) -> Failed | Passed:
+    measured = run.typical.measured
+    require(measured.unit.any(), "no gradient reaches the scores")
+    if measured.broadcast and measured.blended.sum() > np.count_nonzero(measured.unit) / 2:
+        *shapes, product = map(list, measured.broadcast)
+        return Failed(
             "every sample is multiplied by every advantage",
-            f"Shapes {shapes} broadcast to {list(blend.shape)}, so each token gets a sum of "
+            f"Shapes {' and '.join(map(str, shapes))} broadcast to {product}, so each token gets a sum of "
             "advantages, which is about 0.",
-            {"shapes": [list(parent.shape) for parent in blend.inputs]},
-            [(blend, "broadcast here"), (alignment.last_move(update), "the advantages")],
+            {"shapes": shapes},
+            at(measured.places, product="broadcast here", last_move="the advantages"),
         )
     _baselines(run)
-    for rollout in run.rollouts:
-        where: list[Place] = [
-            (places.product(update), "they meet here"),
-            (alignment.last_move(update), "the advantages"),
-        ]
-        if spread := alignment.across_sequences(rollout):
-            return Fault(
-                "one advantage is spread over the tokens of several sequences",
-                f"Changing one advantage moves tokens in {spread} different completions.",
-                {"sequences_per_advantage": spread},
-                where,
-            )
-        if moved := alignment.out_of_order(rollout):
-            shuffle = alignment.lone_shuffle(rollout.updates[0])
-            return Fault(
-                "samples get the advantages of other samples",
-                f"{moved.count} of {moved.total} samples get an advantage from another place in the "
-                f"batch: {moved.sign}.",
-                {"misplaced": moved.count, "samples": moved.total},
-                [
-                    (shuffle, "this order is applied to only one of them"),
-                    *where,
-                    (update.structure.advantages[0].value, "computed here"),
-                ],
-            )
-    require(not run.is_unseen or all(map(alignment.has_prompts, run.rollouts)), unseen.REASON)
-    return None
+    meeting = at(measured.places, product="they meet here", last_move="the advantages")
+    if spread := first(filter(None, map(alignment.across_sequences, run.rollouts))):
+        return Failed(
+            "one advantage is spread over the tokens of several sequences",
+            f"Changing one advantage moves tokens in {spread} different completions.",
+            {"sequences_per_advantage": spread},
+            meeting,
+        )
+    tests = (alignment.older_than_their_samples, alignment.changing_between_updates)
+    seen = [] if run.is_unseen else [test(rollout) for test in tests for rollout in run.rollouts]
+    tied = first(filter(None, seen)) or alignment.rewards(run)
+    require(tied, "the rewards could not be tied to the samples that earned them")
+    assert tied is not None
+    if not tied.misplaced:
+        return Passed(f"the rewards behind the advantages of {tied.samples:,} samples are their own: {tied.how}")
+    moves = {part: place for update in run.updates for part, place in update.measured.places.items()}
+    return Failed(
+        "samples get the advantages of other samples",
+        f"{tied.misplaced} of {tied.samples} samples get an advantage that they did not earn: {tied.how}.",
+        {"misplaced": tied.misplaced, "samples": tied.samples},
+        [
+            *at(
+                moves,
+                shuffle="this order is applied to only one of them",
+                rewards_moved="the rewards move here",
+                reordered="the advantages move here",
+                odd_loss=ODD,
+                odd_ratio=ODD,
+            ),
+            *meeting,
+            *at(measured.slots[0].formula.places, rewards="the rewards", value="computed here"),
+            (tied.place, "graded here"),
+        ],
+        symptom_of=("retokenized",),
+    )
 
 
 def _off_centre(members_of: list[list[Sample]]) -> float:
@@ -216,6 +217,34 @@ def _centred_by_prompt(run: Run) -> bool:
 
 
 @FAMILY.rule(
+    "advantage-scale",
+    "error",
+    wrong="The divisor is not the spread of the group or of the batch: a variance, another group's std.",
+    effect="Groups count by their rewards' units, and not by what they teach. Under a variance, the groups whose "
+    "rewards hardly differ outweigh all others.",
+    fix="Divide by the standard deviation of the group's own rewards, plus an epsilon; or by that of the batch, "
+    "or not at all.",
+    masked_by=("advantage-misaligned",),
+)
+def advantage_scale(run: Run) -> Failed | Passed:
+    _baselines(run)
+    fit = formula.of(run)
+    require(fit.off in (None, "divisor"), "the advantages are not centred, so their divisor could not be told")
+    if fit.off is None:
+        return Passed(
+            f"worked out from their groups' rewards, {fit.samples:,} advantages have the divisor: {fit.divisor}"
+        )
+    divisor, spread = fit.example
+    return Failed(
+        "the advantages are not divided by the spread of their rewards",
+        f"Worked out from the rewards, the divisor is {'' if fit.divisor == formula.UNKNOWN else 'the '}{fit.divisor}: "
+        f"{divisor:.3g} in a group whose standard deviation is {spread:.3g}.",
+        {"divisor": fit.divisor, "measured": divisor, "std": spread},
+        _division(fit.formula),
+    )
+
+
+@FAMILY.rule(
     "no-baseline",
     "warning",
     wrong="Advantages are not centred within their group.",
@@ -224,45 +253,31 @@ def _centred_by_prompt(run: Run) -> bool:
     fix="Subtract the mean reward of the sample's own group.",
     masked_by=("advantage-misaligned",),
 )
-def no_baseline(run: Run) -> Fault | None:
-    update = run.typical
-    advantage = update.structure.advantages[0]
+def no_baseline(run: Run) -> Failed | Passed:
+    measured = run.typical.measured
+    made = measured.slots[0].formula
     baselines = [members for members in _baselines(run) if len(members) > 1]
-    if advantage.centring and ties.probe(update).centred is not False:
-        return None
-    require(not alignment.has_critic(run, advantage), "the baseline comes from a trained critic")
+    if made.sign and run.tie.centred is not False:
+        return Passed("a baseline is subtracted, and replayed with equal rewards it cancels them")
+    require(not _has_critic(run, made), "the baseline comes from a trained critic")
     require(any(rollout.has_signal for rollout in run.rollouts), "every advantage was 0")
-    if not advantage.centring:
-        require(
-            not any(map(alignment.per_token, run.rollouts)), "the advantages are per token, and no centring was seen"
-        )
+    require(
+        made.sign or not any(map(groups.per_token, run.rollouts)),
+        "the advantages are per token, and no centring was seen",
+    )
     everything = [groups.of(rollout).samples for rollout in run.rollouts]
     off = _off_centre(baselines or everything)
-    if off < 0.15 or not (
-        advantage.centring or alignment.has_prompts(run.rollouts[0]) or _off_centre(everything) > 0.15
+    if off < _OFF_CENTRE or not (
+        made.sign or groups.has_prompts(run.rollouts[0]) or _off_centre(everything) > _OFF_CENTRE
     ):
-        return None
+        return Passed(f"the mean of the advantages is {min(off, _off_centre(everything)):.1%} of their size")
     mean = float(np.median([np.mean([sample.value for sample in members]) for members in baselines or everything]))
-    return Fault(
+    return Failed(
         "the advantages are not centred within their group",
         f"A typical group's mean advantage is {mean:.3g}, where it should be 0.",
         {"mean_advantage": mean},
-        [*_baseline(advantage), (places.product(update), "used here")],
+        _baseline(made) + at(measured.places, product="used here"),
     )
-
-
-def _tied_count(rollout: Rollout) -> tuple[int, int]:
-    found = groups.of(rollout)
-    return sum(map(groups.tied, found.baselines)) + found.unweighted, len(found.baselines) + found.unweighted
-
-
-def tied_share(run: Run) -> tuple[int, int]:
-    """How many groups were tied, and how many were watched, whether trained on or skipped."""
-    trained = [_tied_count(rollout) for rollout in run.rollouts]
-    periods = {rollout.period for rollout in run.rollouts} | set(run.periods)
-    tested = [(test.tied, 1) for period in periods for test in ties.tests(period)]
-    totals = [(sum(tied for tied, _ in counts), sum(total for _, total in counts)) for counts in (trained, tested)]
-    return max(totals, key=lambda pair: pair[1])
 
 
 @FAMILY.rule(
@@ -275,21 +290,21 @@ def tied_share(run: Run) -> tuple[int, int]:
     masked_by=("degenerate-group",),
     needs_rollout=False,
 )
-def no_signal(run: Run) -> Fault | None:
-    tied, total = tied_share(run)
+def no_signal(run: Run) -> Failed | Passed:
+    tied, total = groups.tied_share(run)
     if not total:
         require_rollout(run)
     require(total, "the advantages could not be traced to single samples")
+    detail = f"{tied} of {total} groups had equal rewards"
     if tied < NO_SIGNAL_SHARE * total:
-        return None
-    samples = [sample for rollout in run.rollouts for sample in groups.of(rollout).samples]
-    where: list[Place] = [(test.place, "the rewards are tested here") for test in ties.tests(run.periods[-1])[:1]]
-    detail = f"{tied} of {total} groups had equal rewards."
-    if samples:
-        advantage = samples[0].advantage
-        where = [(places.made(advantage.rewards), "the rewards"), *_baseline(advantage), *where]
-        reward, count = Counter(sample.reward for sample in samples).most_common(1)[0]
-        detail += f" {count} of {len(samples)} rewards were {reward:.6g}." if advantage.centring else ""
-    return Fault(
-        "almost every group is tied, so there is no signal", detail, {"tied_groups": tied, "groups": total}, where
+        return Passed(detail)
+    slots = [sample.slot for rollout in run.rollouts for sample in groups.of(rollout).samples]
+    where: Where = [(test.place, "the rewards are tested here") for test in run.recording.tie_tests[:1]]
+    if slots:
+        made = slots[0].formula
+        where = at(made.places, rewards="the rewards") + _baseline(made) + where
+        reward, count = Counter(slot.reward for slot in slots).most_common(1)[0]
+        detail += f". {count} of {len(slots)} rewards were {reward:.6g}" if made.sign else ""
+    return Failed(
+        "almost every group is tied, so there is no signal", f"{detail}.", {"tied_groups": tied, "groups": total}, where
     )

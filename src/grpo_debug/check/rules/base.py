@@ -6,35 +6,37 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from grpo_debug.check.analysis.replay import UnknownError
-from grpo_debug.check.analysis.run import Run
-from grpo_debug.check.capture.sites import Site
-from grpo_debug.check.capture.tape import Value
+from grpo_debug.check.facts.run import Run
 from grpo_debug.check.model import NO_LOSS
+from grpo_debug.check.recording.schema import Pass, Where, require
 from grpo_debug.outcomes import Level
 
-Place = tuple[Site | Value | None, str]  # with a label; the first that exists is the finding's location
 T = TypeVar("T")
 
 
 @dataclass
-class Fault:
+class Failed:
     message: str
     detail: str  # what was measured, in words
     evidence: dict[str, Any]
-    places: list[Place]
+    places: Where
     fix: str | None = None  # when there is a better one than the rule's own
     level: Level | None = None
     symptom_of: tuple[str, ...] = ()
     explains_crash: bool = False
 
 
-Judge = Callable[[Run], Fault | None]
+@dataclass(frozen=True)
+class Passed:
+    evidence: str  # what was measured that shows the fault to be absent
+
+
+Judge = Callable[[Run], Failed | Passed]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`judge` returns a fault, returns None for a pass, or raises UnknownError with the reason that it cannot tell."""
+    """If `judge` cannot tell, it raises UnknownError with the reason, and the check is not checked."""
 
     id: str
     level: Level
@@ -74,14 +76,13 @@ class Family:
         return register
 
 
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise UnknownError(reason)
-
-
 def first(items: Iterable[T]) -> T | None:
     return next(iter(items), None)
 
 
 def require_rollout(run: Run) -> None:
-    require(run.rollouts, run.unreadable or NO_LOSS)
+    require(run.rollouts, run.recording.unreadable or NO_LOSS)
+
+
+def network(source: Pass | None, label: str) -> Where:
+    return [(source.place if source else None, label)]

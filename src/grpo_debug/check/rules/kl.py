@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from grpo_debug.check.analysis import structure
-from grpo_debug.check.analysis.penalty import Penalty
-from grpo_debug.check.analysis.run import Run, Update
-from grpo_debug.check.capture.tape import descendants, same_weights
-from grpo_debug.check.rules import passes, places
-from grpo_debug.check.rules.base import Family, Fault, Place, first, require
+from grpo_debug.check.facts.run import Run, Update
+from grpo_debug.check.recording.schema import IN_REWARD, Penalty, Where, at, parameters, require, same_weights
+from grpo_debug.check.rules import passes
+from grpo_debug.check.rules.base import Failed, Family, Passed, first
 
 FAMILY = Family("KL")
 _NO_TERM = "the loss has no KL term"
@@ -29,21 +27,17 @@ def _after_moves(run: Run) -> list[tuple[Update, Penalty]]:
     return found
 
 
-def _reference(update: Update, penalty: Penalty) -> list[Place]:
-    return [(places.caller(update, penalty.reference), "the reference"), (penalty.place, "the KL term")]
+def _reference(penalty: Penalty) -> Where:
+    return at(penalty.reference.places, caller="the reference") + at(penalty.places, at="the KL term")
 
 
-def _term(update: Update, penalty: Penalty) -> list[Place]:
-    values = update.structure.values
-    carried = descendants(values, [penalty.place])
-    weighted = descendants(values, [advantage.value for advantage in update.structure.advantages])
-    joined = first(value for value in values if value in carried and value in weighted and value.name in ("add", "sub"))
-    return [(penalty.place, "the KL term"), (joined, "joins the loss here")]
+def _term(penalty: Penalty) -> Where:
+    return at(penalty.places, at="the KL term", joined="joins the loss here")
 
 
 def _is_samplers_own(update: Update, penalty: Penalty) -> bool:
     source = penalty.reference.source
-    return source is not None and any(call.source and call.source.site == source.site for call in update.calls)
+    return source is not None and any(call.source and call.source.place is source.place for call in update.calls)
 
 
 @FAMILY.rule(
@@ -55,37 +49,38 @@ def _is_samplers_own(update: Update, penalty: Penalty) -> bool:
     fix="Keep a frozen copy of the starting policy, `copy.deepcopy(policy).requires_grad_(False)`, and take "
     "the KL against that.",
 )
-def kl_to_old(run: Run) -> Fault | None:
+def kl_to_old(run: Run) -> Failed | Passed:
     for update, penalty in _penalties(run):
-        anchored = (
-            same_weights(penalty.reference.source, run.leading[-1].calls[0].source if run.leading[-1].calls else None)
-            is False
-        )
-        frozen_denominator = (
-            anchored and update.policy.isdisjoint(structure.addresses(penalty.reference)) and not _refreshed(run)
-        )
+        source = penalty.reference.source
+        is_anchored = same_weights(source, run.rollouts[-1].sampler) is False and not _refreshed(run)
+        frozen_denominator = is_anchored and update.policy.isdisjoint(parameters(source))
         if (penalty.is_old or _is_samplers_own(update, penalty)) and not frozen_denominator:
-            return Fault(
+            return Failed(
                 "the KL term is against the old policy",
                 "Its reference is the sampling policy's own log-probs, which are new with every rollout.",
                 {"reference": "old log-probs"},
-                _reference(update, penalty)[::-1],
-                symptom_of=("reference-not-frozen",) if not penalty.is_old else (),
+                _reference(penalty)[::-1],
+                symptom_of=("reference-not-frozen",)
+                if not penalty.is_old
+                else ("no-update",) * (not update.measured.unit.any()),
             )
     moved = _after_moves(run)
-    copies = [
-        (update, penalty)
-        for update, penalty in moved
-        if update.policy.isdisjoint(structure.addresses(penalty.reference))
-    ]
-    if not copies or not all(same_weights(penalty.reference.source, update.score.source) for update, penalty in copies):
-        return None
+    copies = [(update, p) for update, p in moved if update.policy.isdisjoint(parameters(p.reference.source))]
+    if not copies or not all(same_weights(p.reference.source, update.score.source) for update, p in copies):
+        return Passed("at the start of a later rollout, the reference was not a fresh copy of the policy")
     require(len(copies) > 1, "one refresh of the reference was seen, too few to tell how often it happens")
-    return Fault(
+    penalty = copies[0][1]
+    return Failed(
         "the reference is refreshed every rollout, so it is the old policy",
         f"At the start of each of {len(copies) + 1} rollouts its weights equalled the policy's, which had moved.",
         {"refreshes": len(copies)},
-        _reference(*copies[0]),
+        [
+            (
+                penalty.reference.source.weights.copied if penalty.reference.source else None,
+                "the weights are copied here",
+            ),
+            *_reference(penalty),
+        ],
     )
 
 
@@ -101,22 +96,22 @@ def _refreshed(run: Run) -> bool:
     effect="The reference moves with the policy, so the KL stays near 0 and restrains nothing.",
     fix="`reference = copy.deepcopy(policy).requires_grad_(False)`, kept out of the optimizer.",
 )
-def reference_not_frozen(run: Run) -> Fault | None:
+def reference_not_frozen(run: Run) -> Failed | Passed:
     found = [(u, penalty) for u, penalty in _penalties(run) if not penalty.is_old and not _is_samplers_own(u, penalty)]
     require(found, "the KL term's reference is the old policy")
     for update, penalty in found:
-        weights = structure.addresses(penalty.reference)
+        weights = parameters(penalty.reference.source)
         if step := first(step for step in run.steps if not weights.isdisjoint(step.moved & step.with_gradient)):
             shared = len(weights & update.policy)
-            return Fault(
+            return Failed(
                 "the reference shares weights with the policy" if shared else "the reference is trained",
                 f"The optimizer changed {len(weights & step.moved)} of its {len(weights)} parameter tensors.",
                 {"parameters": len(weights), "shared_with_policy": shared},
-                [*_reference(update, penalty), (step.created or step.site, "this optimizer changes it")],
+                [*_reference(penalty), (step.created or step.place, "this optimizer changes it")],
             )
     require(any(step.moved for step in run.steps), "the weights never moved")
     require(all(penalty.reference.source for _, penalty in found), "the weights behind the reference were not seen")
-    return None
+    return Passed(f"none of {len(run.steps)} steps changed a parameter of the reference")
 
 
 @FAMILY.rule(
@@ -128,21 +123,21 @@ def reference_not_frozen(run: Run) -> Fault | None:
     fix="Copy the reference from the policy once that is loaded and warmed up, just before the RL phase.",
     masked_by=("dropout-active", "not-a-logprob"),
 )
-def wrong_reference(run: Run) -> Fault | None:
+def wrong_reference(run: Run) -> Failed | Passed:
     update = run.leading[0]
     _penalties(run)
-    require(
-        any(penalty.gap is not None for penalty in update.penalties),
-        "the reference was not seen before the first update",
-    )
+    gaps = [penalty.gap for penalty in update.penalties if penalty.gap is not None]
+    require(gaps, "the reference was not seen before the first update")
     other = first(found for found in passes.other_passes(run) if found.role == "reference" and found.update is update)
-    if other is None or other.same_weights or other.likeness.kind != "other":
-        return None
-    return Fault(
+    if other is None:
+        return Passed(f"before any update, the reference's log-probs were within {max(gaps):.1g} of the policy's")
+    if other.same_weights or other.likeness.kind != "other":
+        return Passed("before any update, the reference had the policy's weights, or gave its logits")
+    return Failed(
         "the reference is another model than the starting policy",
         f"Before any update, their log-probs differ by up to {other.gap:.3g}.",
         {"largest_gap": other.gap},
-        _reference(update, update.penalties[0]),
+        _reference(update.penalties[0]),
     )
 
 
@@ -160,20 +155,20 @@ def _judged(run: Run) -> list[tuple[Update, Penalty]]:
     fix="With `d = ref_logp - logp` and `logp` attached, use `d.exp() - d - 1`. The plain log-ratio works only "
     "inside the reward.",
 )
-def kl_no_effect(run: Run) -> Fault | None:
-    for update, penalty in _judged(run):
+def kl_no_effect(run: Run) -> Failed | Passed:
+    for _, penalty in _judged(run):
         if penalty.effect == "detached":
             detail = "Replayed with the reference moved away, the loss changed and its gradient did not."
-            return Fault("the KL term has no gradient", detail, {"gradient": 0.0}, _term(update, penalty))
+            return Failed("the KL term has no gradient", detail, {"gradient": 0.0}, _term(penalty))
         if penalty.effect == "zero-mean":
-            return Fault(
+            return Failed(
                 "the KL term is a plain log-ratio, whose gradient is 0 on average",
                 "Replayed with the reference moved away, its gradient stayed the same: it does not "
                 "depend on the reference.",
                 {"coefficient": penalty.coefficient},
-                _term(update, penalty),
+                _term(penalty),
             )
-    return None
+    return Passed("replayed with the reference moved away, the update followed it")
 
 
 @FAMILY.rule(
@@ -184,16 +179,15 @@ def kl_no_effect(run: Run) -> Fault | None:
     fix="Add the KL to the loss that is minimised: `loss = -objective + beta * kl`.",
     masked_by=("kl-no-effect",),
 )
-def kl_sign(run: Run) -> Fault | None:
+def kl_sign(run: Run) -> Failed | Passed:
     ascends = any(step.ascends for update in run.updates for step in update.policy_steps)
-    for update, penalty in _judged(run):
-        reversed_by_optimizer = ascends and penalty.estimator != "k1 in the reward"
-        if penalty.effect == ("pulls" if reversed_by_optimizer else "pushes"):
-            return Fault(
+    for _, penalty in _judged(run):
+        if penalty.effect == ("pulls" if ascends and penalty.estimator != IN_REWARD else "pushes"):
+            return Failed(
                 "the KL term pushes the policy away from the reference",
                 "Replayed with the policy a little off the reference, the update widens the gap.",
                 {"coefficient": None if penalty.coefficient is None else -penalty.coefficient},
-                _term(update, penalty)[::-1],
+                _term(penalty)[::-1],
                 symptom_of=("objective-sign",),
             )
-    return None
+    return Passed("replayed with the policy a little off the reference, the update narrows the gap")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from grpo_debug.check.analysis import failures, numerics
-from grpo_debug.check.analysis.run import Run, Update
-from grpo_debug.check.capture.tape import Step, ancestors, descendants, same_weights
-from grpo_debug.check.rules import places
-from grpo_debug.check.rules.base import Family, Fault, Place, first, require, require_rollout
+import itertools
+
+from grpo_debug.check.facts.run import Run, Update
+from grpo_debug.check.recording.schema import Blowup, Step, Where, at, require, same_weights
+from grpo_debug.check.rules.base import Failed, Family, Passed, first, require_rollout
 from grpo_debug.outcomes import counted
 
 FAMILY = Family("Optimizer")
@@ -26,29 +26,29 @@ def _stepped(run: Run) -> list[Update]:
     "even those that the clip has stopped.",
     fix="Call `optimizer.zero_grad()` once for each `optimizer.step()`.",
 )
-def stale_gradients(run: Run) -> Fault | None:
+def stale_gradients(run: Run) -> Failed | Passed:
     updates = _stepped(run)
     for update in updates:
-        backward, step = update.backwards[0], update.policy_steps[0]
+        backward, step = update.measured.backwards[0], update.policy_steps[0]
         stale = backward.stale & step.with_gradient & (update.policy or backward.stale)
         again = first(later for later in update.policy_steps[1:] if later.repeated & step.with_gradient)
         if stale or again:
-            return Fault(
+            return Failed(
                 "gradients are not cleared between optimizer steps",
                 f"{counted(len(stale or step.with_gradient), 'parameter tensor')} still held the gradient "
                 "of the step before.",
                 {"parameters": len(stale or step.with_gradient)},
                 [
-                    (again.site if again else None, "steps again"),
-                    (backward.site, "adds to the old gradient"),
-                    (step.site, "applies both"),
+                    (again.place if again else None, "steps again"),
+                    (backward.place, "adds to the old gradient"),
+                    (step.place, "applies both"),
                 ],
             )
     require(
         any(update.policy_steps[0].with_gradient for update in updates[:-1]),
         "fewer than two steps with a gradient were seen",
     )
-    return None
+    return Passed(f"each of {len(updates)} updates began with no gradient left from a step")
 
 
 @FAMILY.rule(
@@ -58,46 +58,56 @@ def stale_gradients(run: Run) -> Fault | None:
     effect="The run samples, scores and logs, and the policy learns nothing from the reward.",
     fix="Build the optimizer from the trained model's parameters, and go `backward()`, `step()`, "
     "`zero_grad()`, in that order.",
+    needs_rollout=False,
     masked_by=("old-logprob-attached", "advantage-misaligned"),
 )
-def no_update(run: Run) -> Fault | None:
-    if not run.typical.probe.unit.any() and not (run.typical.probe.slots == -2).any():
+def no_update(run: Run) -> Failed | Passed:
+    recording = run.recording
+    if "pathless" in recording.places and not any(step.with_gradient for step in recording.steps):
+        return Failed(
+            "the loss has no path to the weights",
+            "The backward pass reaches no parameter that the optimizer holds, so its "
+            f"{counted(len(recording.steps), 'step')} had no gradient.",
+            {"updates_with_signal": 0, "steps": len(recording.steps)},
+            [*at(recording.places, pathless="this reaches no weight"), (recording.steps[0].place, "steps here")],
+            fix="Compute the log-probs in the loss with the model that the optimizer holds.",
+        )
+    require_rollout(run)
+    if not run.typical.measured.unit.any():
         return _cut_off(run.typical)
-    signal = [update for update in run.updates if update.has_signal and update.period.complete]
+    signal = [update for update in run.updates if update.has_signal and update.measured.complete]
     require(signal, "there was no signal to learn from")
     sound = [update for update in signal if update.has_finite_gradients]
     steps = [step for update in signal for step in update.policy_steps]
-    if any(step.moved & step.with_gradient for step in steps):
-        return None
+    if moved := sum(bool(step.moved & step.with_gradient) for step in steps):
+        return Passed(f"{counted(moved, 'step')} changed parameters of the policy that had a gradient")
     if not steps and same_weights(run.updates[0].score.source, run.updates[-1].score.source) is False:
-        return None  # moved by means that we do not see
+        return Passed("the policy's weights changed from update to update, by means that were not seen")
     update = signal[0]
-    require(
-        steps or update.steps or run.finished or update.period.cleared or not sound,
-        "no step came while the script was watched",
-    )
+    is_over = recording.ending == "finished" or "cleared" in recording.places
+    require(steps or update.measured.steps or is_over or not sound, "no step came while the script was watched")
     require(update.policy, "the policy's weights were not seen")
-    reason, where, fix = _why_still(update, steps)
-    return Fault(
+    reason, where, fix = _why_still(run, steps, update.measured.steps)
+    return Failed(
         "the policy's weights do not move",
         f"{counted(len(signal), 'update')} had advantages other than 0, but {reason}.",
         {"updates_with_signal": len(signal), "steps": len(steps)},
-        [*where, (update.backwards[0].site, "the gradient is computed here")],
+        [*where, (update.measured.backwards[0].place, "the gradient is computed here")],
         fix=fix,
         symptom_of=() if sound else ("non-finite", "missing-epsilon"),
     )
 
 
-def _why_still(update: Update, steps: list[Step]) -> tuple[str, list[Place], str | None]:
-    cleared: Place = (update.period.cleared, "the gradient is cleared here")
-    if not steps and not update.steps:
-        return "no optimizer step was taken", [cleared], None
-    step = (steps or update.steps)[0]
-    where: list[Place] = [(step.created, "this optimizer"), (step.site, "steps here")]
+def _why_still(run: Run, steps: list[Step], others: list[Step]) -> tuple[str, Where, str | None]:
+    cleared = at(run.recording.places, cleared="the gradient is cleared here")
+    if not steps and not others:
+        return "no optimizer step was taken", cleared, None
+    step = (steps or others)[0]
+    where: Where = [(step.created, "this optimizer"), (step.place, "steps here")]
     if not steps:
         return "the optimizer holds none of the policy's parameters", where, None
     if not any(step.with_gradient for step in steps):
-        return "the gradients were empty at each step", [cleared, *where[::-1]], None
+        return "the gradients were empty at each step", cleared + where[::-1], None
     if all(step.learning_rate == 0 for step in steps):
         return "the learning rate was 0 at each step", where, "Raise the learning rate, and step its schedule."
     return (
@@ -107,24 +117,16 @@ def _why_still(update: Update, steps: list[Step]) -> tuple[str, list[Place], str
     )
 
 
-def _cut_off(update: Update) -> Fault:
-    found = update.structure
-    scored = descendants(found.values, found.scores)
-    used = {parent for product in found.products for parent in ancestors([product])}
-    cut = first(
-        v
-        for v in found.values
-        if v in scored and v in used and not v.requires_grad and (v in found.scores or v.inputs[0].requires_grad)
-    )
-    require(cut, "the advantages of the replayed update reach no token")
-    return Fault(
+def _cut_off(update: Update) -> Failed:
+    measured = update.measured
+    require("cut" in measured.places, "the advantages of the replayed update reach no token")
+    return Failed(
         "no gradient flows from the advantages to the policy",
         "Replayed with advantages of +1 and of -1, the loss gave every token a gradient of 0.",
         {"gradient": 0.0},
         [
-            (cut, "the gradient is cut here"),
-            (places.product(update), "the advantage is applied here"),
-            (update.backwards[0].site, "the backward pass"),
+            *at(measured.places, cut="the gradient is cut here", product="the advantage is applied here"),
+            (measured.backwards[0].place, "the backward pass"),
         ],
         fix="Keep the new log-probs attached: no `detach()`, `item()` or `no_grad()` between the model and the loss.",
     )
@@ -137,25 +139,33 @@ def _cut_off(update: Update) -> Fault:
     effect="The gradient that is applied is never clipped, so one bad batch can wreck the policy.",
     fix="Clip between the last `backward()` and `step()`.",
 )
-def grad_clip_misplaced(run: Run) -> Fault | None:
-    updates = [update for update in _stepped(run) if update.period.complete]
+def grad_clip_misplaced(run: Run) -> Failed | Passed:
+    updates, policy = [update for update in _stepped(run) if update.measured.complete], run.typical.policy
+    clips = [clip for clip in run.recording.clips if not policy or not policy.isdisjoint(clip.held)]
     clips = [
-        (u, clip) for u in updates for clip in u.period.clips if not u.policy or not u.policy.isdisjoint(clip.held)
+        clip
+        for clip in clips
+        if updates and clip.time > max((s.time for s in run.recording.steps if s not in run.steps), default=0)
     ]
     require(clips, "the script does not clip gradients with torch's own functions")
-    for update in dict.fromkeys(update for update, _ in clips):
-        backward, step = update.backwards[-1], update.policy_steps[0]
-        own = [clip for owner, clip in clips if owner is update]
-        if not any(backward.time < clip.time < step.time for clip in own):
-            clip = own[0]
-            when = "before the backward pass" if clip.time < backward.time else "after the step"
-            return Fault(
-                f"gradients are clipped {when}",
-                f"Nothing limits them to {clip.limit:g} between `backward()` and `step()`.",
-                {"limit": clip.limit, "when": when},
-                [(clip.site, "clipped here"), (backward.site, "the backward pass"), (step.site, "the step")],
-            )
-    return None
+    windows = [(update.measured.backwards[-1], update.policy_steps[0]) for update in updates]
+    if guarded := sum(any(backward.time < clip.time < step.time for clip in clips) for backward, step in windows):
+        return Passed(f"the gradients were clipped between the last backward pass and {counted(guarded, 'step')}")
+    (backward, step), clip = windows[0], clips[0]
+    when = "before the backward pass" if clip.time < backward.time else "after the step"
+    return Failed(
+        f"gradients are clipped {when}",
+        f"Nothing limits them to {clip.limit:g} between `backward()` and `step()`.",
+        {"limit": clip.limit, "when": when},
+        [(clip.place, "clipped here"), (backward.place, "the backward pass"), (step.place, "the step")],
+    )
+
+
+def _first_blowup(run: Run) -> Blowup | None:
+    """One that no tie explains, if there is one. What begins inside the network later is the ruin of the first."""
+    found = [update.measured.blowup for update in run.updates if update.measured.blowup]
+    own = found[:1] + list(itertools.takewhile(lambda blowup: blowup.operation, found[1:]))
+    return first(blowup for blowup in own if not blowup.from_tie) or first(own)
 
 
 @FAMILY.rule(
@@ -167,56 +177,31 @@ def grad_clip_misplaced(run: Run) -> Fault | None:
     "NaN: mask its input.",
     needs_rollout=False,
 )
-def non_finite(run: Run) -> Fault | None:
-    blowups = numerics.blowups(run)
-    blowup = first(b for b in blowups if not (b.origin and failures.divides_by_zero(b.origin))) or first(blowups)
+def non_finite(run: Run) -> Failed | Passed:
+    blowup, failure = _first_blowup(run), run.recording.failure
     if blowup is None:
-        origin = run.failure.origin if run.failure else None
-        if run.failure is None or origin is None or origin.wide:
+        if failure is None or failure.operation is None or failure.inside_network:
             require_rollout(run)
-            return None
-        return Fault(
-            f"`{origin.name}` gave a NaN, which ended the script",
+            return Passed(
+                f"the losses and gradients of {counted(len(run.updates), 'update')} were finite, or a loss "
+                "scaler's to skip"
+            )
+        return Failed(
+            f"`{failure.operation}` gave a NaN, which ended the script",
             "Its inputs held none.",
-            {"operation": origin.name},
-            [(origin, "it begins here"), (run.failure.site, "and is noticed here")],
-            symptom_of=("missing-epsilon",) if run.failure.division else (),
+            {"operation": failure.operation},
+            at(failure.places, origin="it begins here", raised="and is noticed here"),
+            symptom_of=("missing-epsilon",) if failure.division else (),
             explains_crash=True,
         )
-    origin, reached = blowup.origin, "the loss" if blowup.in_loss else "the gradient, under a finite loss"
-    inside = origin is None or origin.name == "network"
-    entered = origin is not None and origin.name in ("tensor", "array", "as_tensor")
-    start = (
-        "It begins inside the network"
-        if inside
-        else "It is in the numbers given to this line"
-        if entered
-        else f"It begins in `{origin and origin.name}`"
-    )
-    return Fault(
-        f"a non-finite value reached {reached}",
+    start = f"It begins in `{blowup.operation}`" if blowup.operation else "It begins inside the network"
+    if blowup.operation in ("tensor", "array", "as_tensor"):
+        start = "It is in the numbers given to this line"
+    return Failed(
+        f"a non-finite value reached {'the loss' if blowup.in_loss else 'the gradient, under a finite loss'}",
         f"{start}, as {blowup.kind}.",
-        {
-            "operation": origin.name if origin else None,
-            "kind": blowup.kind,
-            "pass": "forward" if blowup.in_loss else "backward",
-        },
-        [
-            (origin or places.network(blowup.update.score), "it begins here"),
-            (
-                first(
-                    step
-                    for step in blowup.path
-                    if origin
-                    and step.site
-                    and origin.site
-                    and step.site.locations()[:1] != origin.site.locations()[:1]
-                    and step.name != "item"
-                ),
-                "and spreads from here",
-            ),
-            (blowup.backward.site, "the backward pass"),
-        ],
-        symptom_of=("missing-epsilon",) if origin and failures.divides_by_zero(origin) else (),
+        {"operation": blowup.operation, "kind": blowup.kind, "pass": "forward" if blowup.in_loss else "backward"},
+        at(blowup.places, origin="it begins here", onward="and spreads from here", backward="the backward pass"),
+        symptom_of=("missing-epsilon",) if blowup.from_tie else (),
         explains_crash=True,
     )

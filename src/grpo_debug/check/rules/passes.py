@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grpo_debug.check.analysis import agreement, structure
-from grpo_debug.check.analysis.agreement import Agreement, Cause, Likeness
-from grpo_debug.check.analysis.memory import remembered
-from grpo_debug.check.analysis.run import Run, Update
-from grpo_debug.check.capture.tape import Value, same_weights
-from grpo_debug.check.rules.base import require
+from grpo_debug.check.facts import agreement
+from grpo_debug.check.facts.agreement import Agreement, Cause, Likeness
+from grpo_debug.check.facts.memory import remembered
+from grpo_debug.check.facts.run import Run, Update
+from grpo_debug.check.recording.schema import OtherPolicy, parameters, require, same_weights
+
+_FEW = 0.1
+UNJOINED = "the scored tokens could not be joined with any draw"
 
 
 @dataclass(frozen=True)
@@ -21,20 +23,20 @@ class OtherPass:
 
     update: Update
     role: str
-    origin: Value
+    policy: OtherPolicy
     gap: float
     likeness: Likeness
     same_weights: bool | None
 
     @property
     def has_dropout(self) -> bool:
-        return any(value.source and value.source.dropout for value in (self.origin, self.update.score))
+        return any(source and source.dropout for source in (self.policy.source, self.update.score.source))
 
 
 def agreements(run: Run) -> list[tuple[Update, Agreement]]:
     if run.is_unseen:
         return []
-    require(any(len(update.drawn) for update in run.leading), "the scored tokens could not be matched with any draw")
+    require(any(len(update.drawn) for update in run.leading), UNJOINED)
     found = [(update, match) for update in run.leading if (match := agreement.of(update))]
     require(found, "no token was scored with the same weights that drew it")
     return found
@@ -47,6 +49,21 @@ def with_cause(run: Run, *causes: Cause) -> tuple[Update, Agreement] | None:
     hidden = any(match.causes and not match.visible for _, match in found)
     require(shown or not hidden, "sampler and scorer differ, and the scorer does not show its logits")
     return shown
+
+
+def agreed(run: Run, if_not: str = "") -> str:
+    """The evidence that sampler and scorer agree. If they differ, `if_not` shows that this cause is not the reason."""
+    found = [match for _, match in agreements(run)]
+    if any(match.differing for match in found):
+        require(if_not, "sampler and scorer differ for another reason, which could hide this one")
+        return if_not
+    compared, allowed = sum(match.compared for match in found), run.typical.tolerance
+    return f"{compared:,} tokens were scored on the weights that drew them, and their log-probs agree to {allowed:.1g}"
+
+
+def by_accident(match: Agreement) -> tuple[str, ...]:
+    """Where undrawn tokens are trained, a few may equal some draw by chance, and then differ from it."""
+    return ("unsampled-token-trained",) if match.differing < _FEW * match.compared else ()
 
 
 def drawn_and_scored(match: Agreement) -> tuple[str, dict[str, float]]:
@@ -62,42 +79,32 @@ def other_passes(run: Run) -> list[OtherPass]:
 
 def old_gap(update: Update) -> float:
     """How far the ratio's denominator is from both the sampler and the scorer, on unchanged weights."""
-    tokens = update.fresh[np.isfinite(update.log_ratio[update.fresh])]
-    if not len(tokens):
+    ratio, tokens = update.ratio, update.fresh[np.isfinite(update.log_ratio[update.fresh])]
+    if ratio is None or not len(tokens):
         return 0.0
-    log_ratio = update.log_ratio[tokens]
-    from_sampler = update.logp[tokens] - update.sequences.logp[update.matches.draw[tokens]]
-    ratio = update.structure.ratios[0]
-    per_token = sum(comparison.ours.size for comparison in update.structure.ratios) >= update.trained.sum()
-    if not per_token and np.abs(from_sampler).max() > update.tolerance:
+    log_ratio, drift = update.log_ratio[tokens], update.drift[tokens]
+    if not ratio.per_token and np.abs(drift).max() > update.tolerance:
         return 0.0  # summed scores cannot be told from the sampler's own record
-    gap = np.minimum(np.abs(log_ratio), np.abs(log_ratio - from_sampler)).max()
-    longest = (
-        1 if per_token or ratio.with_itself else np.sqrt(np.bincount(update.probe.slots[tokens].clip(min=0)).max())
-    )
-    return float(gap) if gap > update.tolerance * longest else 0.0
+    gap = np.minimum(np.abs(log_ratio), np.abs(log_ratio - drift)).max()
+    summed = 1 if ratio.per_token or ratio.with_itself else np.bincount(update.measured.slot[tokens] + 1).max()
+    return float(gap) if gap > update.tolerance * np.sqrt(summed) else 0.0
 
 
 def _old(update: Update) -> Iterator[OtherPass]:
-    if gap := old_gap(update):
-        yield _compare(update, "old", update.structure.ratios[0].theirs, gap)
+    if update.ratio and (gap := old_gap(update)):
+        yield _compare(update, "old", update.ratio.old, gap)
 
 
 def _references(run: Run, update: Update) -> Iterator[OtherPass]:
-    for penalty in update.penalties:
-        untouched = not update.moves(0, update.score.time)
-        equal = (
-            same_weights(penalty.reference.source, update.score.source)
-            and structure.addresses(penalty.reference) != update.policy
-        )
+    for penalty in update.measured.penalties:
+        source, untouched = penalty.reference.source, not update.moves(0, update.score.time)
+        equal = same_weights(source, update.score.source) and parameters(source) != update.policy
         if not penalty.is_old and (untouched or equal) and penalty.gap and penalty.gap > update.tolerance:
             yield _compare(update, "reference", penalty.reference, penalty.gap)
 
 
-def _compare(update: Update, role: str, theirs: Value, gap: float) -> OtherPass:
-    origin = theirs if theirs.wide and theirs.pick is None and role == "reference" else structure.origin(theirs)
-    likeness = agreement.likeness(update, theirs)
-    same = same_weights(origin.source, update.score.source)
-    if same and len(structure.addresses(origin)) < len(update.policy):
+def _compare(update: Update, role: str, other: OtherPolicy, gap: float) -> OtherPass:
+    same = same_weights(other.source, update.score.source)
+    if same and len(parameters(other.source)) < len(update.policy):
         same = None  # a base model under an adapter: the weights that they share prove nothing
-    return OtherPass(update, role, origin, gap, likeness, same)
+    return OtherPass(update, role, other, gap, agreement.likeness(update, other.scores), same)

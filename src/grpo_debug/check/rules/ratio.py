@@ -6,22 +6,23 @@ import itertools
 
 import numpy as np
 
-from grpo_debug.check.analysis import averaging, groups
-from grpo_debug.check.analysis.response import Response
-from grpo_debug.check.analysis.run import Run, Update
-from grpo_debug.check.capture.tape import Value
-from grpo_debug.check.rules import old_policy, places
-from grpo_debug.check.rules.base import Family, Fault, Place, first, require
+from grpo_debug.check.facts import averaging
+from grpo_debug.check.facts.ledger import ODD
+from grpo_debug.check.facts.run import Run
+from grpo_debug.check.facts.surrogate import NO_SLOPE, clip_in_words
+from grpo_debug.check.recording.schema import NONE, Response, at, require
+from grpo_debug.check.rules import old_policy
+from grpo_debug.check.rules.base import Failed, Family, Passed, first
 from grpo_debug.check.rules.old_policy import the_ratio
 
 FAMILY = Family(old_policy.FAMILY.name)
 _SIGNS = {1: "positive", -1: "negative"}
-_MISREAD_RATIO = ("ratio-not-exp", "not-a-logprob")
+_MISREAD_RATIO = ("ratio-not-exp", "not-a-logprob", "wrong-importance-weight")
 
 
 def _response(run: Run) -> Response:
     the_ratio(run)
-    return run.typical.response
+    return run.response
 
 
 @FAMILY.rule(
@@ -32,22 +33,22 @@ def _response(run: Run) -> Response:
     "and the rest get no trust region. A quotient of log-probs moves the wrong way.",
     fix="`ratio = torch.exp(logp - old_logp)`",
 )
-def ratio_not_exp(run: Run) -> Fault | None:
-    ratio = the_ratio(run)
-    if ratio.result.name == "div" and not ratio.of_probabilities:
+def ratio_not_exp(run: Run) -> Failed | Passed:
+    ratio, places = the_ratio(run), run.typical.measured.places
+    if ratio.is_quotient and not ratio.of_probabilities:
         detail = "Log-probs are divided; the quotient falls when a token becomes likelier."
-        return Fault(
-            "the ratio is a quotient of log-probs", detail, {"form": "quotient"}, [(ratio.result, "divided here")]
+        return Failed(
+            "the ratio is a quotient of log-probs", detail, {"form": "quotient"}, at(places, ratio="divided here")
         )
     response = _response(run)
-    if abs(response.slope) > 0.05 or ratio.of_probabilities:
-        return None
+    if abs(response.slope) > NO_SLOPE or ratio.of_probabilities:
+        return Passed("replayed with shifted log-probs, a token's weight follows its probability")
     lost = "" if response.alive_at_one[-1] else " Tokens with a negative advantage get no gradient at all."
-    return Fault(
+    return Failed(
         "the log-ratio is used as the ratio, with no `exp`",
         f"Replayed with shifted log-probs, a token's gradient does not grow with its probability.{lost}",
         {"form": "difference", "slope": response.slope, "negative_advantages_trained": response.alive_at_one[-1]},
-        [(ratio.result, "0, not 1, before any step"), (places.product(run.typical), "used here")],
+        at(places, ratio="0, not 1, before any step", product="used here"),
     )
 
 
@@ -60,15 +61,15 @@ def ratio_not_exp(run: Run) -> Fault | None:
     fix="`ratio = torch.exp(logp - old_logp)`: new minus old.",
     masked_by=_MISREAD_RATIO,
 )
-def ratio_inverted(run: Run) -> Fault | None:
+def ratio_inverted(run: Run) -> Failed | Passed:
     response = _response(run)
-    if response.slope > -0.05:
-        return None
-    return Fault(
+    if response.slope > -NO_SLOPE:
+        return Passed("replayed with a token made likelier, its ratio rose")
+    return Failed(
         "the ratio is old over new",
         "Replayed with a token made likelier, its ratio fell.",
         {"slope": response.slope},
-        [(the_ratio(run).result, "upside down")],
+        at(run.typical.measured.places, ratio="upside down"),
     )
 
 
@@ -94,19 +95,6 @@ def clip_problems(response: Response) -> list[str]:
     return problems
 
 
-def clip_fault(response: Response, where: list[Place]) -> Fault:
-    stops = {
-        f"{_SIGNS[sign]} advantage, ratio {'rising' if side > 0 else 'falling'}": at
-        for (sign, side), at in response.cuts.items()
-    }
-    detail = f"Replayed over a range of ratios, {'; and '.join(clip_problems(response))}."
-    return Fault("the clip removes the wrong gradients", detail, {"gradient_stops_at": stops}, where)
-
-
-def sums_over_tokens(response: Response) -> bool:
-    return response.steepest > 1.5
-
-
 @FAMILY.rule(
     "sequence-ratio",
     "warning",
@@ -116,22 +104,22 @@ def sums_over_tokens(response: Response) -> bool:
     fix="Take the ratio per token; or divide the summed log-ratio by the length, as GSPO does, and narrow the clip.",
     masked_by=_MISREAD_RATIO,
 )
-def sequence_ratio(run: Run) -> Fault | None:
+def sequence_ratio(run: Run) -> Failed | Passed:
     response = _response(run)
-    if not sums_over_tokens(response):
-        return None
-    ratio = the_ratio(run)
-    summed = first(places.in_loss(run.typical, ("sum",)))
-    return Fault(
+    words = f"aising every token's log-prob by 0.01 raises a log-ratio by up to {0.01 * response.steepest:.2f}"
+    if not response.is_summed:
+        return Passed(f"r{words}")
+    return Failed(
         "the ratio is a product over the whole sequence",
-        "Raising every token's log-prob by 0.01 raises a sequence's log-ratio by up to "
-        f"{0.01 * response.steepest:.2f}.",
+        f"R{words}.",
         {"tokens_summed": round(response.steepest)},
-        [
-            (ratio.result, "the ratio"),
-            (summed, "summed here"),
-            (first(places.in_loss(run.typical, ("exp",), [ratio.result])), "exponentiated here"),
-        ],
+        at(
+            run.typical.measured.places,
+            ratio="the ratio",
+            odd_score=ODD,
+            summed="summed here",
+            exp="exponentiated here",
+        ),
     )
 
 
@@ -144,27 +132,37 @@ def sequence_ratio(run: Run) -> Fault | None:
     fix="`-torch.min(ratio * adv, ratio.clamp(1 - eps, 1 + eps) * adv)`",
     masked_by=_MISREAD_RATIO,
 )
-def broken_clip(run: Run) -> Fault | None:
+def broken_clip(run: Run) -> Failed | Passed:
     response = _response(run)
+    require(
+        not response.dead_sign or "odd_advantage" not in run.typical.measured.places,
+        "advantages of one sign never reach the clip",
+    )
     problems = clip_problems(response)
     if not problems:
         require(response.cuts or response.bends, "the loss has no clip")
-        return None
+        return Passed(
+            f"replayed over a range of ratios, only moves that help are held back ({clip_in_words(response)})"
+        )
     require(
         not response.branched, "the script branches on the ratio or the advantage, so the clip could not be replayed"
     )
-    update = run.typical
-    after_ratio = [comparison.result for comparison in update.structure.ratios]
-    return clip_fault(
-        response,
-        [
-            (
-                first(places.in_loss(update, ("min", "max", "minimum", "maximum", "where"), after_ratio)),
-                "the choice between the two terms",
-            ),
-            (first(places.in_loss(update, ("clamp",), after_ratio)), "the clamp"),
-            (places.product(update), "the advantage is applied here"),
-        ],
+    stops = {
+        f"{_SIGNS[sign]} advantage, ratio {'rising' if side > 0 else 'falling'}": ratio
+        for (sign, side), ratio in response.cuts.items()
+    }
+    return Failed(
+        "the clip removes the wrong gradients",
+        f"Replayed over a range of ratios, {'; and '.join(problems)}.",
+        {"gradient_stops_at": stops},
+        at(
+            run.typical.measured.places,
+            choice="the choice between the two terms",
+            odd_loss=ODD,
+            odd_ratio=ODD,
+            clamp="the clamp",
+            product="the advantage is applied here",
+        ),
     )
 
 
@@ -174,31 +172,31 @@ def broken_clip(run: Run) -> Fault | None:
     wrong="The update lowers the probability of better-rewarded samples.",
     effect="The policy learns to minimise the reward.",
     fix="Minimise `-(ratio * advantage)`: negate the objective exactly once, and subtract the mean from the reward.",
-    masked_by=("ratio-inverted",),
+    masked_by=("ratio-inverted", "wrong-importance-weight"),
 )
-def objective_sign(run: Run) -> Fault | None:
-    update = run.typical
-    unit = update.probe.unit
-    require(unit.any(), "no gradient reaches the scores")
-    step = first(step for each in run.updates for step in each.policy_steps if step.with_gradient)
-    centring = update.structure.advantages[0].centring
-    reversed_centring = centring is not None and centring.sign < 0
+def objective_sign(run: Run) -> Failed | Passed:
+    measured = run.typical.measured
+    require(measured.unit.any(), "no gradient reaches the scores")
+    step = first(step for update in run.updates for step in update.policy_steps if step.with_gradient)
+    made, weight = measured.slots[0].formula, float(np.median(measured.unit[measured.unit != 0]))
     ascends = bool(step and step.ascends)
-    if (np.median(unit[unit != 0]) > 0) != (reversed_centring != ascends):
-        return None
-    negations = places.in_loss(update, ("neg",))
-    quotient = any(ratio.result.name == "div" and not ratio.of_probabilities for ratio in update.structure.ratios)
-    return Fault(
+    if (weight > 0) != ((made.sign < 0) != ascends):
+        return Passed("replayed with a higher reward for a sample, the step would raise its tokens' log-probs")
+    quotient = measured.ratio and measured.ratio.is_quotient and not measured.ratio.of_probabilities
+    return Failed(
         "the update makes better-rewarded samples less likely",
         "Replayed with a higher reward for a sample, the step would lower its tokens' log-probs.",
-        {"weight_per_unit_advantage": -abs(float(np.median(unit[unit != 0]))), "optimizer_maximises": ascends},
+        {"weight_per_unit_advantage": -abs(weight), "optimizer_maximises": ascends},
         [
-            (centring.result if centring and reversed_centring else None, "the reward is subtracted from the baseline"),
-            ((step.created or step.site) if step and ascends else None, "this optimizer ascends"),
-            (negations[-1] if negations else None, "negated here"),
-            (places.reduction(update), "the loss"),
-            (places.product(update), "the advantage is applied here"),
-            (update.backwards[0].loss, "the loss"),
+            *at(made.places if made.sign < 0 else {}, subtracted="the reward is subtracted from the baseline"),
+            ((step.created or step.place) if step and ascends else None, "this optimizer ascends"),
+            *at(
+                measured.places,
+                negation="negated here",
+                reduction="the loss",
+                product="the advantage is applied here",
+                loss="the loss",
+            ),
         ],
         symptom_of=("ratio-not-exp",) if quotient else (),
     )
@@ -212,62 +210,51 @@ def objective_sign(run: Run) -> Fault | None:
     fix="Divide every micro-batch's sum by one count, of tokens or of sequences, taken over the whole batch.",
     masked_by=_MISREAD_RATIO,
 )
-def uneven_normalization(run: Run) -> Fault | None:
-    require((run.typical.probe.slots >= 0).any(), "the advantages could not be traced to single samples")
-    for rollout in run.rollouts:
-        update = rollout.updates[0]
-        found = averaging.of(update)
-        baselines = groups.of(rollout).baselines
-        # A mean over each group's tokens is an objective of its own, not an accident of batching.
-        by_group = len(found.sizes) <= len(baselines) and set(found.sizes) == {len(members) for members in baselines}
-        if found.uneven and not (by_group and _are_groups(update, found, baselines)):
-            return Fault(
+def uneven_normalization(run: Run) -> Failed | Passed:
+    require((run.typical.measured.slot != NONE).any(), "the advantages could not be traced to single samples")
+    for update in run.updates:
+        found, measured = averaging.of(update), update.measured
+        if found.uneven and found.uneven > averaging.UNEVEN:
+            return Failed(
                 "each micro-batch is averaged on its own, so samples are weighted unevenly",
-                f"Micro-batches of {_few(found.sizes)} samples ({_few(found.tokens)} tokens) count equally, so "
+                f"Micro-batches of {_few(found.sizes)} samples ({_few(found.tokens)} tokens) are scaled apart, so "
                 f"one sample can weigh {found.uneven:.2f} times as much as another.",
                 {"weight_ratio": found.uneven, "samples": list(found.sizes), "tokens": list(found.tokens)},
                 [
-                    (_last_average(update), "averaged here"),
-                    (update.backwards[0].site, "accumulated here"),
-                    (places.reduction(update), "summed here"),
+                    *at(measured.places, last_average="averaged here"),
+                    (measured.backwards[0].place, "accumulated here"),
+                    *at(measured.places, reduction="summed here"),
                 ],
             )
-    return _discarded_micro_batches(run)
+    form = averaging.form_of(run.updates)
+    require(
+        form != averaging.OWN or not any(u.measured.micro_batch.any() for u in run.updates),
+        "the samples have weights of their own",
+    )
+    return _discarded_micro_batches(run) or Passed(
+        f"in each update, the tokens are averaged {averaging.IN_WORDS[form or averaging.OWN]}"
+    )
 
 
-def _discarded_micro_batches(run: Run) -> Fault | None:
+def _discarded_micro_batches(run: Run) -> Failed | None:
     """A step skipped now and then is a guard. Before every step, it is a `zero_grad` in the wrong place."""
     pairs = [pair for rollout in run.rollouts for pair in itertools.pairwise(rollout.updates) if pair[1].policy_steps]
     steps = sum(bool(update.policy_steps) for update in run.updates)
     if steps < 2 or len(pairs) < steps or not all(averaging.is_discarded(*pair) for pair in pairs):
         return None
     lost, kept = pairs[0]
-    return Fault(
+    return Failed(
         "the gradients of earlier micro-batches are cleared before the step",
         f"Before each of {steps} steps, gradients of other samples were computed and thrown away. "
         f"{len(lost.drawn)} tokens of the first batch got no weight, and {len(kept.drawn)} got all of it.",
         {"steps": steps, "tokens_discarded": len(lost.drawn), "tokens_applied": len(kept.drawn)},
         [
-            (lost.period.cleared, "cleared here"),
-            (lost.backwards[0].site, "accumulated here"),
-            (kept.policy_steps[0].site, "applied here"),
+            *at(run.recording.places, cleared="cleared here"),
+            (lost.measured.backwards[0].place, "accumulated here"),
+            (kept.policy_steps[0].place, "applied here"),
         ],
         fix="Call `optimizer.zero_grad()` just after `optimizer.step()`, and not between the micro-batches.",
     )
-
-
-def _are_groups(update: Update, found: averaging.Averaging, baselines: list[list[groups.Sample]]) -> bool:
-    offsets = np.cumsum([0, *(advantage.value.size for advantage in update.structure.advantages)])
-    start = {
-        advantage.value: int(offset) for advantage, offset in zip(update.structure.advantages, offsets, strict=False)
-    }
-    pools = {frozenset(start.get(s.advantage.value, -1) + s.element for s in members) for members in baselines}
-    return pools >= set(found.slots)
-
-
-def _last_average(update: Update) -> Value | None:
-    found = [value for value in places.in_loss(update, ("mean", "sum")) if value.time <= update.backwards[0].loss.time]
-    return found[-1] if found else None
 
 
 def _few(numbers: tuple[int, ...]) -> str:

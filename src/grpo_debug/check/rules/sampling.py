@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import itertools
 
-from grpo_debug.check.analysis import agreement, duplicates, structure
-from grpo_debug.check.analysis.replay import as_array
-from grpo_debug.check.analysis.run import Run
-from grpo_debug.check.capture import distributions
-from grpo_debug.check.capture.draws import DETERMINISTIC
-from grpo_debug.check.capture.tape import Draw
-from grpo_debug.check.rules import passes, places
-from grpo_debug.check.rules.base import Family, Fault, first, require, require_rollout
+from grpo_debug.check.facts import agreement, duplicates
+from grpo_debug.check.facts.run import Run
+from grpo_debug.check.recording.schema import DETERMINISTIC, Call, Pass, Where, at, parameters, require, same_weights
+from grpo_debug.check.rules import passes
+from grpo_debug.check.rules.base import Failed, Family, Passed, first, network, require_rollout
 
 FAMILY = Family("Sampling", needs_draws=True)
 STALE_AFTER = 10  # rollouts
 
 
-def _calls(run: Run) -> list[Draw]:
+def _calls(run: Run) -> list[Call]:
     calls = [call for update in run.leading for call in update.calls]
-    require(calls, "the scored tokens could not be matched with any draw")
+    require(calls, passes.UNJOINED)
     return calls
 
 
-def _categorical_calls(run: Run) -> list[Draw]:
+def _categorical_calls(run: Run) -> list[Call]:
     calls = [] if run.is_unseen else [call for call in _calls(run) if call.rows is not None]
     require(calls or run.is_unseen, "the policy is not categorical")
     return calls
@@ -38,48 +35,33 @@ def _categorical_calls(run: Run) -> list[Draw]:
     fix="Sample from `softmax(logits)`, or pass them by name: `Categorical(logits=logits)`.",
     needs_rollout=False,
 )
-def sampled_from_logits(run: Run) -> Fault | None:
-    if run.failure and (weights := run.failure.weights):
-        lowest = float(as_array(weights.data).min()) if weights.data is not None else None
-        return Fault(
+def sampled_from_logits(run: Run) -> Failed | Passed:
+    failure = run.recording.failure
+    if failure and (lowest := failure.lowest_weight) is not None:
+        return Failed(
             "the sampler was given logits, and refused them",
-            "No softmax lies between the network and the sampler"
-            + (f"; the lowest weight was {lowest:.3g}." if lowest else "."),
+            f"No softmax lies between the network and the sampler; the lowest weight was {lowest:.3g}.",
             {"lowest_weight": lowest},
-            [(run.failure.site, "this raised"), (weights, "the weights come from here")],
+            at(failure.places, raised="this raised", weights="the weights come from here"),
             explains_crash=True,
         )
     require_rollout(run)
-    _categorical_calls(run)
+    calls = _categorical_calls(run)
     for update in run.leading:
-        call = first(
-            c
-            for c in update.calls
-            if c.rows is not None and c.method not in DETERMINISTIC and not c.weights.exponentiated
-        )
+        call = first(c for c in update.calls if c.method not in DETERMINISTIC and c.weights_are != "probabilities")
         match = agreement.of(update) if call else None
-        if call is None or (match and not match.differing and _is_own_distribution(call)):
-            continue
-        kind = "log-probs" if places.on_the_way(call.weights, ("log", "log_softmax")) else "logits"
+        if call is None or (match and not match.differing and call.weights_are == "positive"):
+            continue  # a policy that is positive by design, or a table of probabilities, needs no softmax
+        kind = "log-probs" if call.weights_are == "log-probs" else "logits"
         words, evidence = passes.drawn_and_scored(match) if match and match.differing else ("No softmax is applied", {})
-        return Fault(
+        return Failed(
             f"the sampler draws from {kind}, not from probabilities",
             f"{words}; the sampler's weights are the {kind} themselves, divided by their sum.",
             {**evidence, "weights": kind},
-            [
-                (call.site, "drawn here"),
-                (places.before(call.weights, call.site), "no softmax on the way"),
-                (update.score, "scored here"),
-            ],
+            at(call.places, at="drawn here", weights="no softmax on the way")
+            + at(update.score.places, at="scored here"),
         )
-    return None
-
-
-def _is_own_distribution(call: Draw) -> bool:
-    """A policy that is positive by design, or a table of probabilities, needs no softmax."""
-    root = distributions.tensor_of(distributions.chain(call.weights)[-1])
-    positive = places.on_the_way(call.weights, ("softplus", "sigmoid"))
-    return positive is not None or (root is not None and distributions.are_probabilities(root))
+    return Passed(f"the weights of all {len(calls):,} calls of the sampler were traced back to probabilities")
 
 
 @FAMILY.rule(
@@ -90,31 +72,27 @@ def _is_own_distribution(call: Draw) -> bool:
     "another. The policy stays close to uniform, and its gradient all but vanishes.",
     fix="Apply softmax once: pass raw logits on, or pass the probabilities as `probs=` and take their `log()`.",
 )
-def double_softmax(run: Run) -> Fault | None:
-    calls = _categorical_calls(run)
+def double_softmax(run: Run) -> Failed | Passed:
+    _categorical_calls(run)
     for update in run.leading:
-        others = [structure.origin(comparison.theirs) for comparison in update.structure.comparisons[:4]]
-        picks = [value.pick for value in (update.score, *others) if value.pick]
-        sampled_twice = sum(call.second_softmax is not None for call in update.calls) > len(update.calls) / 2
-        items = [*(update.calls if sampled_twice else ()), *picks]
-        second = first(item.second_softmax for item in items if item.second_softmax)
-        if second is not None:
-            given = second.inputs[0]
-            role = "sampler" if any(call.second_softmax is second for call in update.calls) else "scorer"
-            return Fault(
+        others = [*([update.ratio.old] if update.ratio else []), *(p.reference for p in update.measured.penalties)]
+        twice = [call for call in update.calls if "second_softmax" in call.places]
+        scores = [update.score, *(score for other in others for score in other.scores[:1])]
+        suspects = [*(twice if len(twice) > len(update.calls) / 2 else ()), *scores]
+        if found := first(item for item in suspects if "second_softmax" in item.places):
+            role = "sampler" if isinstance(found, Call) else "scorer"
+            return Failed(
                 f"the {role} takes a softmax of probabilities",
                 "Its input is non-negative and sums to 1 already.",
-                {"where": role, "vocabulary": given.shape[-1]},
-                [
-                    (second, "the second softmax"),
-                    (
-                        places.on_the_way(given, ("softmax", "exp")) or places.network(given),
-                        "already probabilities here",
-                    ),
-                    (calls[0].site if role == "sampler" else update.score, f"the {role}"),
-                ],
+                {"where": role, "vocabulary": found.rows and found.rows.vocabulary},
+                at(
+                    found.places,
+                    second_softmax="the second softmax",
+                    first_softmax="already probabilities here",
+                    at=f"the {role}",
+                ),
             )
-    return None
+    return Passed("no softmax between the network and the sampler or the scorer was given rows that sum to 1")
 
 
 @FAMILY.rule(
@@ -126,40 +104,38 @@ def double_softmax(run: Run) -> Fault | None:
     fix="Divide the logits by the same temperature in sampling and in every scoring pass.",
     masked_by=("double-softmax", "sampled-from-logits"),
 )
-def temperature_mismatch(run: Run) -> Fault | None:
+def temperature_mismatch(run: Run) -> Failed | Passed:
     _categorical_calls(run)
     if shown := passes.with_cause(run, "temperature"):
         match = shown[1]
         words, evidence = passes.drawn_and_scored(match)
-        sampler = (places.on_the_way(match.call.weights, ("div", "mul")) or match.call.site, "the sampler's logits")
-        scaled = places.on_the_way(match.score, ("div", "mul"))
-        scorer = (
-            scaled or places.on_the_way(match.score, ("log_softmax", "softmax")) or match.score,
-            "the scorer's logits",
+        scorer, sampler = match.score.places, match.call.places
+        rest = (
+            "besides another difference, "
+            if {"context", "dropout", "shift"} & match.causes
+            else "over the vocabulary, "
         )
-        return Fault(
+        return Failed(
             f"tokens are sampled at {match.temperature:.3g} times the temperature that scores them",
-            f"{words}; over the vocabulary, the two differ by a constant factor on the logits.",
+            f"{words}; {rest}the two differ by a constant factor on the logits.",
             {**evidence, "temperature_ratio": match.temperature},
             [
-                scorer,
-                (match.call.site, "drawn here"),
-                (places.on_the_way(match.score, ("getitem",)), "scored from here"),
-                sampler,
+                (scorer.get("scaled") or scorer.get("softmax") or scorer.get("at"), "the scorer's logits"),
+                *at(sampler, at="drawn here"),
+                *at(scorer, sliced="scored from here"),
+                *at(sampler, scaled="the sampler's logits"),
             ],
         )
     if other := first(found for found in passes.other_passes(run) if found.likeness.kind == "temperature"):
-        return Fault(
+        return Failed(
             f"the {other.role} log-probs use {other.likeness.temperature:.3g} times the policy's temperature",
             f"On the same weights they differ by up to {other.gap:.3g}, all of it a constant factor on the logits.",
             {"temperature_ratio": other.likeness.temperature, "largest_gap": other.gap, "pass": other.role},
-            [
-                (places.caller(other.update, other.origin), f"the {other.role} log-probs"),
-                (other.origin, "computed here"),
-                (other.update.score, "the policy's"),
-            ],
+            at(other.policy.places, caller=f"the {other.role} log-probs", at="computed here")
+            + at(other.update.score.places, at="the policy's"),
         )
-    return None
+    is_measured = all(match.same_temperature for _, match in passes.agreements(run) if match.differing)
+    return Passed(passes.agreed(run, "sampler and scorer put the same factor on the logits" * is_measured))
 
 
 @FAMILY.rule(
@@ -172,27 +148,22 @@ def temperature_mismatch(run: Run) -> Fault | None:
     "inherits others), or apply the same cut when scoring.",
     masked_by=("double-softmax", "sampled-from-logits"),
 )
-def truncated_sampling(run: Run) -> Fault | None:
+def truncated_sampling(run: Run) -> Failed | Passed:
     _categorical_calls(run)
     shown = passes.with_cause(run, "truncation", "shaping")
     if shown is None:
-        return None
+        return Passed(passes.agreed(run, "the sampler can draw every token that the scorer normalises over"))
     match = shown[1]
     words, evidence = passes.drawn_and_scored(match)
-    cut = places.on_the_way(match.call.weights, ("topk", "sort", "masked_fill", "setitem", "where", "scatter"))
-    where = [(match.call.site, "drawn here"), (cut, "shaped here"), (match.score, "scored here")]
+    where = at(match.call.places, at="drawn here", cut="shaped here") + at(match.score.places, at="scored here")
     if "truncation" not in match.causes:
         message = "the sampler reshapes the distribution, and the scorer does not"
-        return Fault(message, f"{words}; some logits are changed after the network, as by a penalty.", evidence, where)
-    return Fault(
-        f"the sampler can draw {match.support[0]} tokens where the scorer normalises over {match.support[1]}",
+        return Failed(message, f"{words}; some logits are changed after the network, as by a penalty.", evidence, where)
+    sampler, scorer = match.support
+    return Failed(
+        f"the sampler can draw {sampler} tokens where the scorer normalises over {scorer}",
         f"On average {match.mass_cut:.1%} of the probability is cut off. {words}.",
-        {
-            **evidence,
-            "mass_cut_off": match.mass_cut,
-            "sampler_support": match.support[0],
-            "scorer_support": match.support[1],
-        },
+        {**evidence, "mass_cut_off": match.mass_cut, "sampler_support": sampler, "scorer_support": scorer},
         where,
     )
 
@@ -205,45 +176,47 @@ def truncated_sampling(run: Run) -> Fault | None:
     "policy, so the gradient is biased.",
     fix="Draw each member independently: sample, with `replacement=True`, and seed once at the start.",
 )
-def degenerate_group(run: Run) -> Fault | None:
+def degenerate_group(run: Run) -> Failed | Passed:
     calls = _calls(run)
     if call := first(call for call in calls if call.method in DETERMINISTIC):
-        detail = f"The trained tokens are chosen by {call.method}, so one prompt always gives the same completions."
-        return Fault(
+        return Failed(
             "completions are the likeliest ones, not samples",
-            detail,
+            f"The trained tokens are chosen by {call.method}, so one prompt always gives the same completions.",
             {"sampler": call.method},
-            [(call.site, "no randomness here")],
+            at(call.places, at="no randomness here"),
         )
     if call := first(call for call in calls if call.without_replacement):
-        each = len(call.tokens) // (int(call.row[-1]) + 1)
-        return Fault(
+        each = len(call.ids) // len(set(() if call.row is None else call.row.tolist()))
+        return Failed(
             "a group is drawn without replacement",
             f"Each group holds {each} different tokens, however sure the policy is of one.",
             {"draws_per_group": each},
-            [(call.site, "`replacement` is False by default")],
+            at(call.places, at="`replacement` is False by default"),
             fix="Pass `replacement=True`.",
         )
     repeats = duplicates.of(run)
     require(repeats.chances, "no two samples were seen to share a prompt")
-    if not repeats.beyond_chance:
-        return None
-    return Fault(
-        "the members of a group are copies of each other",
+    words = (
         f"{repeats.seen} of {repeats.chances} samples repeat an earlier one of their group, where independent draws "
-        f"would give about {repeats.expected:.1f}.",
+        f"would give about {repeats.expected:.1f}"
+    )
+    if not repeats.beyond_chance:
+        return Passed(words)
+    return Failed(
+        "the members of a group are copies of each other",
+        f"{words}.",
         {"repeated_samples": repeats.seen, "samples": repeats.chances, "expected_repeats": repeats.expected},
-        [(run.rollouts[-1].period.reseeded, "the seed is set again here"), (calls[0].site, "drawn here")],
+        at(run.recording.places, reseeded="the seed is set again here") + at(calls[0].places, at="drawn here"),
     )
 
 
-def shared_between_processes(run: Run) -> Fault:
+def shared_between_processes(run: Run) -> Failed:
     """No process can tell this alone, so the evidence is added when their reports are merged."""
-    return Fault(
+    return Failed(
         "the processes draw the same samples",
         "",
         {},
-        [(_calls(run)[0].site, "drawn here"), (run.rollouts[-1].period.reseeded, "the seed is set again here")],
+        at(_calls(run)[0].places, at="drawn here") + at(run.recording.places, reseeded="the seed is set again here"),
         fix="Give each process a seed of its own for sampling, such as `seed + rank`, once the model is built.",
     )
 
@@ -256,41 +229,41 @@ def shared_between_processes(run: Run) -> Fault:
     "the gradient belongs to a policy that drew none of the samples.",
     fix="Set the dropout rates to 0, or keep the model in `eval()` mode for sampling and for training.",
 )
-def dropout_active(run: Run) -> Fault | None:
-    updates = run.leading
-    sources = [source for update in updates for source in (update.score.source, *(c.source for c in update.calls[:1]))]
+def dropout_active(run: Run) -> Failed | Passed:
+    sources = [source for u in run.leading for source in (u.score.source, *(call.source for call in u.calls[:1]))]
     other = first(found for found in passes.other_passes(run) if found.has_dropout and found.same_weights)
     if other is None and all(source and not source.dropout for source in sources):
-        return None
+        return Passed("no dropout ran in the passes that sampled and scored")
     if run.is_unseen and (scorer := first(source for source in sources if source and source.dropout)):
-        detail = "The sampler was not seen, but none can have drawn from this pass's random network."
-        return Fault(
+        return Failed(
             "dropout is active in scoring",
-            detail,
+            "The sampler was not seen, but none can have drawn from this pass's random network.",
             {"pass": "scoring"},
-            [(scorer.site, "the scoring pass drops out"), (scorer.dropout, "dropout is applied here")],
+            [(scorer.place, "the scoring pass drops out"), (scorer.dropout, "dropout is applied here")],
         )
     if shown := passes.with_cause(run, "dropout"):
         match = shown[1]
         words, evidence = passes.drawn_and_scored(match)
         ends = [(match.score.source, "the scoring pass"), (match.call.source, "the sampling pass")]
-        where = [(source.site, label + (" drops out" if source.dropout else "")) for source, label in ends if source]
+        where: Where = [
+            (source.place, label + (" drops out" if source.dropout else "")) for source, label in ends if source
+        ]
         where.sort(key=lambda place: "drops" not in place[1])
-        return Fault(
+        return Failed(
             "dropout is active, so sampling and scoring see different networks",
             f"{words}, with the weights unchanged; {match.differing} of {match.compared} tokens differ.",
             evidence,
             [where[0], *((source.dropout, "dropout is applied here") for source, _ in ends if source), *where[1:]],
         )
     if other is None:
-        return None
-    return Fault(
+        return Passed(passes.agreed(run))
+    return Failed(
         f"dropout is active in the {other.role} pass",
         f"On the same weights its log-probs differ from the policy's by up to {other.gap:.3g}.",
         {"largest_gap": other.gap, "pass": other.role},
         [
-            (places.caller(other.update, other.origin), "this pass"),
-            (other.origin.source.dropout if other.origin.source else None, "dropout"),
+            *at(other.policy.places, caller="this pass"),
+            (other.policy.source.dropout if other.policy.source else None, "dropout"),
         ],
     )
 
@@ -298,43 +271,61 @@ def dropout_active(run: Run) -> Fault | None:
 def unrefreshed(run: Run) -> int:
     """For how many rollouts up to the last a lagging sampler has had the same weights; 0 if it does not lag."""
     last = run.rollouts[-1]
-    if last.sampler is None or not last.sampler_lags:
-        return 0
-    contents = set(last.sampler.weights.values())
-    same = itertools.takewhile(
-        lambda r: r.sampler and set(r.sampler.weights.values()) == contents, reversed(run.rollouts)
-    )
-    return len(list(same))
+    same = itertools.takewhile(lambda rollout: same_weights(rollout.sampler, last.sampler), reversed(run.rollouts))
+    return len(list(same)) if last.sampler_lags else 0
+
+
+def _from_replaced_weights(run: Run) -> Call | None:
+    """A draw from an output of weights that the same network had exchanged for others, and had run with."""
+    trained = {call for update in run.updates for call in update.calls}
+    newest: dict[object, Pass] = {}
+    for call in run.draws.calls:
+        if call.source:
+            before = newest.setdefault((call.thread, parameters(call.source)), call.source)
+            if call.source.time >= before.time:
+                newest[call.thread, parameters(call.source)] = call.source
+            elif call in trained and same_weights(call.source, before) is False:
+                return call
+    return None
 
 
 @FAMILY.rule(
     "stale-sampler",
     "error",
-    wrong="A sampling copy of the policy is not refreshed in ten rollouts, or before the script ends.",
+    wrong="A sampling copy of the policy is not refreshed in ten rollouts, or before the script ends; or the "
+    "sampler keeps outputs of weights that it has replaced.",
     effect="The samples never reflect what was learnt. The policy moves until the clip stops it, and then stalls.",
     fix="Copy the weights before each rollout: `sampler.load_state_dict(policy.state_dict())`.",
 )
-def stale_sampler(run: Run) -> Fault | None:
+def stale_sampler(run: Run) -> Failed | Passed:
     call = _calls(run)[-1]
     require(call.source and run.leading[-1].policy, "the weights behind the sampler were not seen")
-    assert call.source is not None
-    if not run.leading[-1].policy.isdisjoint(call.source.weights):
-        return None
+    if kept := _from_replaced_weights(run):
+        return Failed(
+            "the sampler draws from outputs of weights that it has since replaced",
+            "The network had run with newer weights, when tokens were drawn from what it gave before.",
+            {"kept_outputs": True},
+            network(kept.source, "this output is kept")
+            + at(kept.places, at="and drawn from after the weights changed"),
+            fix="Clear prefix caches and stored outputs whenever the sampler's weights change.",
+        )
+    if not run.leading[-1].policy.isdisjoint(parameters(call.source)):
+        return Passed("the samples are drawn with the very parameters that are trained")
     require(
         any(update.moves(0, update.score.time) for update in run.leading), "the policy did not move between rollouts"
     )
     stale = unrefreshed(run)
     never = stale == len(run.rollouts)
-    if stale <= STALE_AFTER and not (never and run.finished):
+    if stale <= STALE_AFTER and not (never and run.recording.ending == "finished"):
         require(not never, f"the sampler lagged for all {stale} rollouts that were watched")
-        return None
-    return Fault(
+        return Passed("the sampling copy took new weights after the policy had moved")
+    return Failed(
         "the sampling copy of the policy is never refreshed",
         f"It kept the same weights for {stale} rollouts, while the policy moved.",
         {"rollouts_unrefreshed": stale},
         [
-            (call.source.site, "this network samples"),
-            (call.site, "drawn here"),
-            (run.steps[-1].site, "only the policy is updated"),
+            *network(call.source, "this network samples"),
+            *at(call.places, at="drawn here"),
+            (run.steps[-1].place, "only the policy is updated"),
         ],
     )

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from grpo_debug.check.analysis import endings
-from grpo_debug.check.analysis.endings import Strays
-from grpo_debug.check.analysis.replay import as_array
-from grpo_debug.check.analysis.run import Run, Update
-from grpo_debug.check.capture.draws import RANKED
-from grpo_debug.check.capture.tape import Value
-from grpo_debug.check.rules import passes, places
-from grpo_debug.check.rules.base import Family, Fault, Place, first, require
+import numpy as np
+
+from grpo_debug.check.facts import endings, untrained
+from grpo_debug.check.facts.endings import Strays
+from grpo_debug.check.facts.run import Run, Update
+from grpo_debug.check.recording.schema import NONE, RANKED, Score, Where, at, require
+from grpo_debug.check.rules import passes
+from grpo_debug.check.rules.base import Failed, Family, Passed, first, network
 
 FAMILY = Family("Scoring", needs_draws=True)
 
@@ -23,29 +23,32 @@ FAMILY = Family("Scoring", needs_draws=True)
     fix="The logits at position t predict token t + 1: score `ids[:, 1:]` with `logits[:, :-1]`.",
     masked_by=("double-softmax", "not-a-logprob", "retokenized"),
 )
-def token_shift(run: Run) -> Fault | None:
+def token_shift(run: Run) -> Failed | Passed:
     if shown := passes.with_cause(run, "shift"):
         match = shown[1]
         words, evidence = passes.drawn_and_scored(match)
         side = "next" if match.shift > 0 else "previous"
-        return Fault(
+        return Failed(
             f"each token is scored with the {side} position's logits",
             f"{words}; the scorer's distribution is the one from which the {side} token was drawn.",
             {**evidence, "shift": match.shift},
-            [
-                (places.on_the_way(match.score, ("getitem", "roll", "narrow")), "these logits"),
-                (match.score, "are paired with the tokens here"),
-                (places.network(match.score), "the scoring pass"),
-            ],
+            at(match.score.places, sliced="these logits", at="are paired with the tokens here")
+            + network(match.score.source, "the scoring pass"),
+            symptom_of=passes.by_accident(match),
         )
     if other := first(found for found in passes.other_passes(run) if found.likeness.kind == "shift"):
-        return Fault(
+        return Failed(
             f"the {other.role} log-probs pair the logits with other tokens than the policy's do",
             f"The distributions are the same, but the scores differ by up to {other.gap:.3g}.",
             {"largest_gap": other.gap, "pass": other.role},
-            [(other.origin, "paired here"), (places.caller(other.update, other.origin), f"the {other.role} log-probs")],
+            at(other.policy.places, at="paired here", caller=f"the {other.role} log-probs"),
         )
-    return None
+    return Passed(_same_logits(run))
+
+
+def _same_logits(run: Run) -> str:
+    is_shown = not passes.with_cause(run, "context", "dropout", "shift")
+    return passes.agreed(run, "the scorer starts from the very logits that each token was drawn from" * is_shown)
 
 
 @FAMILY.rule(
@@ -55,49 +58,55 @@ def token_shift(run: Run) -> Fault | None:
     effect="Its gradient is not that of the policy's log-probability, so the update is not a policy gradient.",
     fix="Score with `log_softmax(logits, dim=-1)`, over the vocabulary, and then gather the token.",
 )
-def not_a_logprob(run: Run) -> Fault | None:
-    update = run.typical
-    score, found = update.score, update.structure
-    assert score.pick is not None
-    if not score.pick.normalised and not found.normalised:
+def not_a_logprob(run: Run) -> Failed | Passed:
+    measured, score = run.typical.measured, run.typical.score
+    if not score.normalised:
         return _unnormalised(score, "scores", [])
-    if found.probability_use is not None:
-        typical = float(as_array(score.data).mean())
-        return Fault(
+    if score.distortion > run.typical.tolerance:
+        return Failed(
+            "the score is not the log-prob of the token alone",
+            f"It is typically {score.distortion:.3g} off it, as under label smoothing or class weights.",
+            {"typical_gap": score.distortion},
+            at(score.places, at="picked here", ids="by these"),
+            fix="Score the drawn token alone, with no label smoothing and no class weights.",
+        )
+    if "probability_use" in measured.places:
+        return Failed(
             "the score is a probability, where its logarithm belongs",
-            f"The scores (on average {typical:.3g}) enter the loss with no logarithm, and are not divided by "
-            "an old probability.",
-            {"mean_score": typical},
-            [
-                (score, "picked here"),
-                (places.on_the_way(score, ("softmax",)), "not `log_softmax`"),
-                (found.probability_use, "used here"),
-            ],
+            f"The scores (the first is {score.first_value:.3g}) enter the loss with no logarithm, and are not divided "
+            "by an old probability.",
+            {"mean_score": float(np.exp(score.logp).mean())},
+            at(score.places, at="picked here", softmax="not `log_softmax`")
+            + at(measured.places, probability_use="used here"),
+        )
+    if measured.gradient and measured.gradient.unnormalised:
+        return Failed(
+            "no gradient flows through the scores' normalisation",
+            "The real gradient raises each drawn token's logit, and lowers no other: it is that of raw logits.",
+            {"misfit": measured.gradient.misfit},
+            at(score.places, softmax="normalised here", at="picked here"),
         )
     for other in passes.other_passes(run):
-        pick = other.origin.pick
-        if pick and other.likeness.kind == "same" and (not pick.normalised or pick.scale == "probability"):
-            return _unnormalised(
-                other.origin, f"{other.role} scores", [(places.caller(other.update, other.origin), "asked for here")]
-            )
-    if score.pick.rows is None:  # the logits are hidden, so only agreement with the sampler can vouch for them
+        theirs = first(other.policy.scores)
+        if theirs and other.likeness.kind == "same" and (not theirs.normalised or theirs.is_probability):
+            return _unnormalised(theirs, f"{other.role} scores", at(other.policy.places, caller="asked for here"))
+    if score.rows is None:  # the logits are hidden, so only agreement with the sampler can vouch for them
         require(not any(match.differing for _, match in passes.agreements(run)), "the scorer does not show its logits")
-    return None
+        return Passed(passes.agreed(run))
+    return Passed("the rows that the scores are picked from are normalised over the vocabulary")
 
 
-def _unnormalised(score: Value, name: str, further: list[Place]) -> Fault:
-    assert score.pick is not None
-    softmax = places.on_the_way(score, ("softmax", "log_softmax", "logsumexp"))
-    given, proper = float(as_array(score.data).ravel()[0]), float(score.pick.logp.flatten()[0])
-    if score.pick.normalised:
+def _unnormalised(score: Score, name: str, further: Where) -> Failed:
+    given, proper = score.first_value, float(score.logp[0])
+    if score.normalised:
         message = f"the {name} are probabilities, not log-probs"
     else:
-        message = f"the {name} are normalised over the wrong axis" if softmax else f"the {name} are raw logits"
-    return Fault(
+        message = f"the {name} are " + ("normalised over the wrong axis" if "softmax" in score.places else "raw logits")
+    return Failed(
         message,
         f"The first token's score is {given:.3g}; normalised over the vocabulary, its log-prob would be {proper:.3g}.",
         {"score": given, "log_probability": proper},
-        [(softmax, "normalised here"), (score, "picked here"), *further],
+        at(score.places, softmax="normalised here", at="picked here") + further,
     )
 
 
@@ -111,7 +120,7 @@ def _unnormalised(score: Value, name: str, further: list[Place]) -> Fault:
     "`position_ids` (`(mask.cumsum(-1) - 1).clamp(min=0)` under left padding).",
     masked_by=("double-softmax", "not-a-logprob", "retokenized", "dropout-active", "token-shift"),
 )
-def context_mismatch(run: Run) -> Fault | None:
+def context_mismatch(run: Run) -> Failed | Passed:
     if shown := passes.with_cause(run, "context"):
         match = shown[1]
         words, evidence = passes.drawn_and_scored(match)
@@ -119,48 +128,48 @@ def context_mismatch(run: Run) -> Fault | None:
             pattern = "The first token of each completion agrees, so look at what is carried from step to step."
         elif match.differing < 0.9 * match.compared:
             pattern = "Only some rows differ, as when padding is attended to or counted in the positions."
+        elif match.visible:
+            pattern = "The logits themselves differ, by more than a temperature, a cut or a shift."
         else:
-            pattern = (
-                "No temperature, cut or shift accounts for it."
-                if match.visible
-                else "The scorer does not show its logits, so a temperature of its own would look the same."
-            )
-        return Fault(
+            pattern = "The scorer does not show its logits, so a temperature of its own would look the same."
+        return Failed(
             "the same weights give other probabilities in scoring than in sampling",
             f"{words}; {match.differing} of {match.compared} tokens differ. {pattern}",
             evidence,
-            [
-                (places.network(match.score), "the scoring pass"),
-                (places.network(match.call.weights), "the sampling pass"),
-            ],
+            network(match.score.source, "the scoring pass") + network(match.call.source, "the sampling pass"),
+            symptom_of=passes.by_accident(match),
         )
     suspects = (found for found in passes.other_passes(run) if found.likeness.kind == "other" and not found.has_dropout)
     if other := first(found for found in suspects if found.same_weights):
-        return Fault(
+        return Failed(
             f"the {other.role} pass sees another context than the policy's",
             f"On equal weights and the same tokens, their log-probs differ by up to {other.gap:.3g}.",
             {"largest_gap": other.gap, "pass": other.role},
-            [
-                (places.caller(other.update, other.origin), f"the {other.role} pass"),
-                (places.network(other.origin), "runs the network here"),
-            ],
+            at(other.policy.places, caller=f"the {other.role} pass")
+            + network(other.policy.source, "runs the network here"),
         )
-    return None
+    return Passed(_same_logits(run))
 
 
 def _strays(run: Run) -> list[Strays]:
     require(
         all(call.method != RANKED for call in run.typical.calls), "the completions come from a search, not from draws"
     )
-    updates = [update for update in run.updates if update.probe.unit.any()]
+    updates = [update for update in run.updates if update.measured.unit.any()]
     require(updates, "no gradient reaches the scores")
-    require(any(len(update.drawn) for update in updates), "the scored tokens could not be matched with any draw")
     require(
-        all((update.token[update.trained] >= 0).all() for update in updates),
+        all(NONE not in update.token[update.trained] for update in updates),
         "the scorer does not show which ids it scores",
     )
-    matched = [update for update in updates if len(update.drawn)]
-    return [endings.strays(update) for update in [u for u in matched if u.is_anchored] or matched]
+    joined = [update for update in updates if update.join.sure[update.drawn].any()]
+    require(joined, passes.UNJOINED)
+    return [endings.strays(update) for update in joined]
+
+
+def _all_drawn(run: Run) -> Passed:
+    total = sum(int(update.trained.sum()) for update in run.updates)
+    joined = sum(len(update.drawn) for update in run.updates)
+    return Passed(f"{joined:,} of the {total:,} trained tokens were joined with their draws")
 
 
 @FAMILY.rule(
@@ -171,32 +180,28 @@ def _strays(run: Run) -> list[Strays]:
     "draw, and often one that it finds very unlikely.",
     fix="Keep the sampled ids and score those. Decode to text only for the reward.",
 )
-def retokenized(run: Run) -> Fault | None:
-    found = [strays for strays in _strays(run) if strays.altered]
-    if not found:
-        return None
-    update = found[0].update
-    drawn, scored = max(found[0].altered, key=lambda pair: bool(pair[0]))
-    index = update.score.pick.index if update.score.pick else None
-    return Fault(
+def retokenized(run: Run) -> Failed | Passed:
+    found = first(strays for strays in _strays(run) if strays.altered)
+    if found is None:
+        return _all_drawn(run)
+    score = found.update.score
+    drawn, scored = max(found.altered, key=lambda pair: bool(pair[0]))
+    return Failed(
         "the scored ids are not the drawn ids",
-        f"{len(found[0].altered)} completions of one update differ. One was scored as {scored[:12]}"
+        f"{len(found.altered)} completions of one update differ. One was scored as {scored[:12]}"
         + (f", but drawn as {drawn[:12]}." if drawn else ", which was never drawn."),
-        {"completions_altered": len(found[0].altered), "drawn": drawn[:32], "scored": scored[:32]},
-        [
-            (index and places.made(index), "the ids are rebuilt here"),
-            (update.score, "scored here"),
-            (places.network(update.score), "the scoring pass"),
-        ],
+        {"completions_altered": len(found.altered), "drawn": drawn[:32], "scored": scored[:32]},
+        at(score.places, ids="the ids are rebuilt here", at="scored here") + network(score.source, "the scoring pass"),
     )
 
 
-def _mask_places(update: Update) -> list[Place]:
-    made, applied = places.mask(update)
+def _mask_places(update: Update) -> Where:
+    places = update.measured.places
+    averaged = places.get("mask_applied") or places.get("reduction")
     return [
-        (made, "the mask is made here"),
-        (applied or places.reduction(update), "the loss is averaged here"),
-        (update.score, "scored here"),
+        *at(places, mask="the mask is made here"),
+        (averaged, "the loss is averaged here"),
+        *at(update.score.places, at="scored here"),
     ]
 
 
@@ -209,36 +214,32 @@ def _mask_places(update: Update) -> list[Place]:
     fix="Mask the loss to the drawn tokens, from the first up to and including the stop token.",
     masked_by=("retokenized",),
 )
-def unsampled_token_trained(run: Run) -> Fault | None:
+def unsampled_token_trained(run: Run) -> Failed | Passed:
     if found := first(strays for strays in _strays(run) if strays.count):
         counts = {"before": found.before, "inside": found.between, "after": found.after}
         kinds = {"before": "the prompt", "inside": "inserted text", "after": "padding"}
-        return Fault(
+        sides = (
+            f"{count} {side} the completion (as {kinds[side]} would be)" for side, count in counts.items() if count
+        )
+        return Failed(
             "tokens that the policy did not draw receive gradient",
-            f"{found.count} of the {found.total} trained tokens of one update were never drawn: "
-            + ", ".join(
-                f"{count} {side} the completion (as {kinds[side]} would be)" for side, count in counts.items() if count
-            )
-            + f". The commonest is id {found.tokens.most_common(1)[0][0]}.",
+            f"{found.count} of the {found.total} trained tokens of one update were never drawn: {', '.join(sides)}. "
+            f"The commonest is id {found.tokens.most_common(1)[0][0]}.",
             {**counts, "trained_tokens": found.total},
             _mask_places(found.update),
         )
     if found := first(strays for strays in _strays(run) if strays.penalised):
-        place = found.update.penalties[0].place
-        return Fault(
+        return Failed(
             "the KL term gives gradient to tokens that the policy did not draw",
             f"The surrogate is masked, but the KL term reaches {found.penalised} tokens of prompt or padding.",
             {"penalised_tokens": found.penalised},
-            [
-                (first(places.in_loss(found.update, ("mean", "sum"), [place])), "no mask here"),
-                (place, "the KL term"),
-                (found.update.score, "scored here"),
-            ],
+            at(found.update.penalties[0].places, averaged="no mask here", at="the KL term")
+            + at(found.update.score.places, at="scored here"),
         )
     stops = endings.stops(run)
     if stops is None or not stops.overrun:
-        return None
-    return Fault(
+        return _all_drawn(run)
+    return Failed(
         "tokens after the stop token receive gradient",
         f"{stops.overrun} trained tokens follow id {min(stops.tokens)}, which ends a completion.",
         {"after": stops.overrun, "stop_tokens": sorted(stops.tokens)},
@@ -256,16 +257,53 @@ def unsampled_token_trained(run: Run) -> Fault | None:
     "`ids != pad_id` drops it when the pad id is the stop id.",
     masked_by=("retokenized",),
 )
-def stop_token_dropped(run: Run) -> Fault | None:
+def stop_token_dropped(run: Run) -> Failed | Passed:
     _strays(run)
     stops = endings.stops(run)
     require(stops, "no completion was seen to end on a stop token")
-    if stops is None or not stops.dropped:
-        return None
-    ids = ", ".join(map(str, sorted(stops.tokens)))
-    return Fault(
+    assert stops is not None
+    words = f"{stops.ended} completions ended on id {', '.join(map(str, sorted(stops.tokens)))}"
+    if not stops.dropped:
+        return Passed(f"{words}, which had gradient")
+    return Failed(
         "the stop token is drawn but never trained",
-        f"{stops.ended} completions ended on id {ids}. The tokens before it had gradient, and it had none.",
+        f"{words}. The tokens before it had gradient, and it had none.",
         {"stop_tokens": sorted(stops.tokens), "completions": stops.ended},
         _mask_places(run.typical),
     )
+
+
+@FAMILY.rule(
+    "sampled-token-untrained",
+    "warning",
+    wrong="Drawn tokens, or whole samples with an advantage, get no weight, and no known mask, filter or clip "
+    "says why.",
+    effect="The choices that those tokens made are never rewarded or punished, though the reward depends on them. "
+    "With whole samples left out, the advantages that remain no longer sum to 0.",
+    fix="Let the mask cover every drawn token, from the first up to and including the stop token, and let the "
+    "minibatches cover every sample.",
+    masked_by=("retokenized", "stop-token-dropped", "unsampled-token-trained", "advantage-misaligned"),
+)
+def sampled_token_untrained(run: Run) -> Failed | Passed:
+    _strays(run)
+    found = untrained.of(run)
+    if found.positions:
+        position, count = found.positions.most_common(1)[0]
+        return Failed(
+            "tokens that the policy drew get no gradient",
+            f"{found.positions.total():,} drawn tokens of trained completions have a weight of 0 whatever the "
+            "advantage; "
+            f"{count:,} of them are at position {position}, counting from 0.",
+            {"tokens": found.positions.total(), "commonest_position": position},
+            _mask_places(run.typical)[:2] + at(run.typical.score.places, sliced="these logits", at="scored here"),
+        )
+    if found.samples:
+        return Failed(
+            "samples with an advantage are never trained on",
+            f"{found.samples:,} samples had an advantage other than 0, and none of their tokens had a weight in "
+            "any update.",
+            {"samples": found.samples},
+            at(run.typical.measured.places, subset="only these are taken") + _mask_places(run.typical),
+        )
+    require(not found.doubt, found.doubt)
+    return Passed("each drawn token up to a completion's end has a weight, or a known mask leaves it out")

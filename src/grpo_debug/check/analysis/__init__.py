@@ -1,1 +1,0 @@
-"""Turns the tape into plain facts, mostly by replaying slices of it with probe inputs."""

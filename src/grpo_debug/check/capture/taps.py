@@ -1,0 +1,144 @@
+"""Installs every tap, in this thread and in those that the script starts, and takes them off again."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from grpo_debug.check.capture import families, fused, python_ops, sites
+from grpo_debug.check.capture.networks import NetworkPass
+from grpo_debug.check.capture.optimizers import OptimizerWatch
+from grpo_debug.check.capture.recorder import Recorder
+from grpo_debug.check.capture.torch_ops import TorchTap
+
+_active: list[Recorder] = []
+
+
+def is_recording() -> bool:
+    return bool(_active)
+
+
+@contextmanager
+def set_aside() -> Iterator[None]:
+    """For a check inside a run that is being recorded."""
+    with ExitStack() as paused:
+        for recorder in _active:
+            paused.enter_context(recorder.pause())
+        yield
+
+
+def _pause_all() -> None:
+    for recorder in _active:
+        recorder.suspended = True
+
+
+if hasattr(os, "register_at_fork"):  # a data loader's workers must not report
+    os.register_at_fork(after_in_child=_pause_all)
+
+
+@contextmanager
+def installed(recorder: Recorder) -> Iterator[Recorder]:
+    optimizers = OptimizerWatch(recorder)
+    with ExitStack() as undo:
+
+        def wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+            original = vars(owner).get(name) or getattr(owner, name)  # a class method as it is stored
+            setattr(owner, name, wrapper(original))
+            undo.callback(setattr, owner, name, original)
+
+        undo.callback(register_optimizer_step_pre_hook(optimizers.before_step).remove)
+        undo.callback(register_optimizer_step_post_hook(optimizers.after_step).remove)
+        wrap(torch.nn.Module, "_call_impl", functools.partial(_watch_module, recorder))
+        wrap(torch.autograd.Function, "apply", lambda method: fused.watch(recorder, method.__func__))
+        wrap(Optimizer, "__init__", functools.partial(_then, recorder, optimizers.created))
+        for owner in (Optimizer, torch.nn.Module):
+            wrap(owner, "zero_grad", functools.partial(_then, recorder, lambda _: optimizers.cleared()))
+        for module in (torch.nn.utils, torch.nn.utils.clip_grad):
+            for name in {"clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"} & vars(module).keys():
+                wrap(module, name, optimizers.watch_clipping)
+        for name in ("__init__", "_validate_sample"):
+            wrap(torch.distributions.Distribution, name, functools.partial(families.skip_validation, recorder))
+        for family in families.FAMILIES:
+            for name in ("sample", "rsample") if family.has_rsample else ("sample",):
+                wrap(family, name, functools.partial(families.watch_sampling, recorder))
+            wrap(family, "log_prob", functools.partial(families.watch_scoring, recorder))
+        wrap(torch, "compile", functools.partial(_watch_compiling, recorder))
+        wrap(threading.Thread, "_bootstrap_inner", functools.partial(_follow_thread, recorder, optimizers))
+        undo.enter_context(python_ops.reporting_to(recorder))
+        undo.enter_context(TorchTap(recorder, optimizers))
+        _active.append(recorder)
+        undo.callback(_active.remove, recorder)
+        undo.callback(setattr, recorder, "suspended", True)  # for threads that outlive the block
+        recorder.thread.paused = 0
+        yield recorder
+
+
+def _follow_thread(recorder: Recorder, optimizers: OptimizerWatch, run: Callable[..., None]) -> Callable[..., None]:
+    def followed(thread: threading.Thread) -> None:
+        with TorchTap(recorder, optimizers):
+            recorder.thread.paused = 0
+            run(thread)
+
+    return followed
+
+
+def _then(recorder: Recorder, notify: Callable[[Any], None], method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def watched(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        if not recorder.listening():
+            return method(instance, *args, **kwargs)
+        with recorder.pause():
+            result = method(instance, *args, **kwargs)
+        with recorder.quietly():
+            notify(instance)
+        return result
+
+    return watched
+
+
+def _watch_compiling(recorder: Recorder, compile_: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compile_)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        # Libraries decorate functions on import that may never run.
+        recorder.compiled |= sites.here().library is None or any(isinstance(arg, torch.nn.Module) for arg in args)
+        return compile_(*args, **kwargs)
+
+    return watched
+
+
+def _watch_module(recorder: Recorder, call: Callable[..., Any]) -> Callable[..., Any]:
+    # Global module hooks would do, but they do not see keyword arguments in every torch we support.
+    def watched(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        thread = recorder.thread
+        if not recorder.listening():
+            return call(module, *args, **kwargs)
+        if thread.network is not None:
+            if not thread.loop.can_skip(module):
+                return thread.loop.observe(module, thread.network, functools.partial(call, module, *args, **kwargs))
+            with recorder.pause(), TorchTap.lifted():
+                return call(module, *args, **kwargs)
+        if next(module.parameters(), None) is None:
+            return call(module, *args, **kwargs)
+        recorder.compiled |= hasattr(module, "_orig_mod")
+        recorder.has_begun = True
+        network = thread.network = NetworkPass(recorder.tracker, recorder.book, sites.here())
+        thread.loop.begin(module, network)
+        network.note_arguments([*args, *kwargs.values()])
+        try:
+            with recorder.grades.unheard():
+                output = call(module, *args, **kwargs)
+        finally:
+            thread.network = None
+        with recorder.quietly():
+            network.finish(output)
+        return output
+
+    return watched

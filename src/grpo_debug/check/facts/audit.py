@@ -1,0 +1,134 @@
+"""Accounts for the real gradient: each token's weight must be averaging × advantage × response, plus KL and entropy.
+
+A link that was not seen is a gap, and leaves the run unverified. A factor that was seen and fits nothing is a misfit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from grpo_debug.check.facts import agreement, alignment, factors, other_terms, surrogate, unseen, untrained
+from grpo_debug.check.facts.ledger import Audit, Misfit
+from grpo_debug.check.facts.memory import remembered
+from grpo_debug.check.facts.run import Run
+from grpo_debug.check.model import Gap
+from grpo_debug.check.recording.schema import at, excuse, require
+
+_REAL_GRADIENT = 1e-4  # float32's share of a misfit, with room for a long sum; lower precision adds its own
+_ADVICE = {
+    "samples": "Check a small run that samples with the torch model itself, in the script's own process.",
+    "scores": "Score the drawn ids with a log-softmax of the network's logits, at least once on the weights that "
+    "drew them.",
+    "rewards": "Compute each reward in a function that is given the sample's tokens, or their decoded text.",
+    "advantages": "Compute them with torch, NumPy or plain floats, one for each sample, and watch rollouts whose "
+    "rewards differ.",
+    "weights": "Switch off the extra terms and masks for one check, to verify the rest.",
+    "gradient": "Switch off other losses and fused kernels for one check, to verify the rest.",
+    "step": "Let the script run through a whole rollout, with a learning rate above 0.",
+}
+
+
+@remembered
+def of(run: Run) -> Audit:
+    audit = Audit(sum(int(update.trained.sum()) for update in run.updates), len(run.updates))
+    for link, follow in _LINKS:
+        try:
+            follow(run, audit)
+        except Exception as error:
+            if all(gap.link != link for gap in audit.gaps):
+                audit.gaps.append(Gap(link, excuse(error), _ADVICE[link]))
+    return audit
+
+
+def _samples(run: Run, audit: Audit) -> None:
+    require(not any(update.is_unseen for update in run.updates), unseen.REASON)
+    joined = sum(int(update.join.sure[update.drawn].sum()) for update in run.updates)
+    require(
+        joined == audit.tokens,
+        f"{audit.tokens - joined:,} trained tokens could not be joined with one draw for certain",
+    )
+    require(not untrained.of(run).doubt, untrained.of(run).doubt)
+
+
+def _scores(run: Run, _: Audit) -> None:
+    if run.is_unseen:
+        return
+    found = [match for update in run.updates if (match := agreement.of(update))]
+    require(found, "no token was scored with the same weights that drew it")
+    require(not any(match.differing for match in found), "sampler and scorer give the same tokens other probabilities")
+    for update in run.updates:
+        is_sound = surrogate.ratio_is_true(update) or surrogate.correction(update) == "corrects"
+        require(
+            is_sound or not update.measured.unit.any(), "the ratio is not the policy over the one that drew the samples"
+        )
+
+
+def _rewards(run: Run, audit: Audit) -> None:
+    for update in run.updates:
+        if erased := update.measured.places.get("erased"):
+            slots = update.measured.slots
+            lost = np.append([not slot.terms for slot in slots], False)[update.measured.slot]
+            detail = (
+                f"{sum(not slot.terms for slot in slots)} of {len(slots)} rewards are written where a mask "
+                "then erases them"
+            )
+            where = [(erased, "written here"), (slots[0].formula.places.get("rewards"), "and read here")]
+            audit.misfits.append(
+                Misfit("reward", detail, float(lost.sum() / update.trained.sum()), int(lost.sum()), where)
+            )
+            return
+    tied = alignment.rewards(run)
+    require(
+        run.is_unseen or (tied and not tied.misplaced), "the rewards could not be tied to the samples that earned them"
+    )
+
+
+def _real_gradient(run: Run, audit: Audit) -> None:
+    for update in run.updates:
+        found = update.measured.gradient
+        require(found, update.measured.unknown.get("gradient", ""))
+        assert found is not None
+        if not update.has_finite_gradients and not update.measured.steps:
+            continue  # it was never applied
+        require(
+            found.misfit < _REAL_GRADIENT + 4 * update.rounding,
+            f"{found.misfit:.2%} of the gradient at the network's output comes from something else",
+        )
+        require(not found.elsewhere, "another term of the loss reaches the policy's weights")
+        audit.residual, audit.entropy = max(audit.residual, found.misfit), found.entropy or audit.entropy
+        if found.entropy and found.entropy * np.sign(np.median(update.measured.unit[update.trained])) < 0:
+            where = at(update.measured.places, bonus="the term joins here", loss="the loss")
+            audit.misfits.append(
+                Misfit(
+                    "entropy",
+                    f"entropy is punished, with a coefficient of {abs(found.entropy):.2g}, and not rewarded",
+                    0.0,
+                    int(update.trained.sum()),
+                    where,
+                )
+            )
+            return
+
+
+def _step(run: Run, _: Audit) -> None:
+    moved = [u for u in run.updates if u.has_signal and any(step.moved & step.with_gradient for step in u.policy_steps)]
+    require(moved, "no step was seen to apply a gradient from the advantages")
+    lost = [
+        u for u in run.updates if u.has_signal and u.has_finite_gradients and u.measured.complete and not u.policy_steps
+    ]
+    require(not lost, f"the gradients of {len(lost)} updates were never applied")
+
+
+_LINKS: list[tuple[str, Callable[[Run, Audit], None]]] = [
+    ("samples", _samples),
+    ("scores", _scores),
+    ("rewards", _rewards),
+    ("advantages", factors.of_advantages),
+    ("weights", factors.of_averaging),
+    ("weights", factors.of_response),
+    ("weights", other_terms.follow),
+    ("gradient", _real_gradient),
+    ("step", _step),
+]

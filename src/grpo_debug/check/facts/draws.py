@@ -1,0 +1,284 @@
+"""Lays a run's draws end to end, strings them into sequences, and tells which share a prompt."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from grpo_debug.check.facts.inputs import Inputs, layouts
+from grpo_debug.check.recording.schema import (
+    DETERMINISTIC,
+    NONE,
+    RANKED,
+    SAME_LOGP,
+    Array,
+    Call,
+    Pass,
+    Tokens,
+    same_weights,
+)
+
+_SAME_DISTRIBUTION = 2e-5  # in a logit, between two rows of one batch in float32
+_MASKED = -1e4  # a logit below it is as good as -inf
+# The share of calls that must go on from the one before. With one id as input, a state may equal an action by chance.
+_LINKED, _LINKED_IF_NARROW = 0.2, 0.5
+
+_Opening = tuple[bytes | None, Pass | None, Array]  # the input behind a draw, its pass and its distribution
+
+
+@dataclass(eq=False)
+class Text:
+    """A sequence as the sampler was given it."""
+
+    start: int  # its first draw
+    prompt: Array
+    lead: int  # the token that was taken off its front as padding, though it may be a start token
+    rest: Array  # what followed: drawn tokens, padding and inserted text
+    draws: Array  # behind each of the rest
+
+
+class Draws:
+    """Every array has one entry for each drawn token."""
+
+    def __init__(self, calls: list[Call], backwards: list[int]) -> None:
+        self.calls = calls
+        self.call = np.repeat(np.arange(len(calls)), np.array([len(call.ids) for call in calls], dtype=int))
+        self.token, self.logp, self.row = (
+            np.concatenate([getattr(call, part) for call in calls] or [np.zeros(0, dtype=int)])
+            for part in ("ids", "logp", "row")
+        )
+        self.time = np.array([call.time for call in calls], dtype=int)[self.call]
+        self.inputs = [next(iter(layouts(call)), None) for call in calls]
+        self._fed = [_fed_rows(inputs) for inputs in self.inputs]
+        self.previous, self.next = np.full(len(self), NONE), np.full(len(self), NONE)
+        self.start, self.position = np.arange(len(self)), np.zeros(len(self), dtype=int)
+        self.autoregressive = self._link()
+        numbers: dict[object, int] = {}
+        batches = [numbers.setdefault(_batch_of(call, backwards), len(numbers)) for call in calls]
+        self.batch = np.array(batches, dtype=int)[self.call][self.start]
+        self._texts: dict[int, list[Text]] = {}
+
+    def __len__(self) -> int:
+        return len(self.token)
+
+    def span(self, call: int) -> Array:
+        return self.calls[call].first + np.arange(len(self.calls[call].ids))
+
+    def _link(self) -> bool:
+        last: dict[int, int] = {}
+        links: dict[int, tuple[int, Array]] = {}
+        for index, call in enumerate(self.calls):
+            before = last.get(call.thread)
+            if before is not None and (link := self._continuation(index, before, before not in links)) is not None:
+                links[index] = before, link
+            last[call.thread] = index
+        narrow = all(rows is None or rows.shape[1] == 1 for rows in self._fed)
+        if len(links) <= (_LINKED_IF_NARROW if narrow else _LINKED) * (len(self.calls) - 1) or not links:
+            return False
+        for index, (before, link) in links.items():
+            here, there = self.span(index), self.calls[before].first + link
+            self.previous[here], self.next[there] = there, here
+            self.start[here], self.position[here] = self.start[there], self.position[there] + 1
+        return True
+
+    def _continuation(self, index: int, before: int, after_start: bool) -> Array | None:
+        """For each draw of a call, which draw of the call before it was fed back in; None for a fresh start."""
+        call, drawn = self.calls[index], self.calls[before].ids
+        fed, fed_before = self._fed[index], self._fed[before]
+        descends = call.follows == self.calls[before].time
+        if fed is not None and fed_before is not None and not after_start and fed.shape[1] > fed_before.shape[1] == 1:
+            fed_before = None  # one token at a time, through a cache: a longer input is the next prompt
+        if len(call.ids) == len(drawn):
+            follows = descends or (fed is not None and fed_before is not None and extends(fed, fed_before, drawn))
+            return np.arange(len(drawn)) if follows else None
+        if fed is None or len(fed) > len(drawn) or fed.dtype.kind == "f" or fed_before is None:
+            return None
+        # Finished rows were dropped, and the others kept their order.
+        grows = fed.shape[1] == fed_before.shape[1] + 1
+        texts = np.column_stack([fed_before, drawn]) if grows else drawn[:, None]
+        remaining = iter(enumerate(texts.tolist()))
+        ends = fed[:, -texts.shape[1] :].tolist()
+        kept = [next((row for row, text in remaining if text == end), NONE) for end in ends]
+        return np.array(kept) if NONE not in kept and (descends or grows or fed.shape[1] == 1) else None
+
+    def context(self, draw: int) -> Array | None:
+        """What the network was given for this draw, up to its own position."""
+        call = self.call[draw]
+        fed, inputs, own = self._fed[call], self.inputs[call], draw - self.calls[call].first
+        if fed is None or inputs is None:
+            return None
+        by_position = self.autoregressive and inputs.outputs == inputs.width
+        return np.asarray(fed[own, : inputs.place[own] + 1] if by_position else fed[own])
+
+    def prompts(self, draws: list[int]) -> list[int]:
+        """A number for each draw, equal where the network saw the same input or gave the same distribution."""
+        seen: list[_Opening] = []
+        labels = []
+        for draw in draws:
+            context, source, shape = self.context(draw), self.calls[self.call[draw]].source, self._distribution(draw)
+            own = None if context is None else context.tobytes(), source, shape
+            labels.append(next((number for number, other in enumerate(seen) if _is_same_prompt(own, other)), len(seen)))
+            seen += [own] * (labels[-1] == len(seen))
+        return labels
+
+    def knows_prompt(self, draw: int) -> bool:
+        call = self.calls[self.call[draw]]
+        if call.method == RANKED and len(self.calls) > 1:  # beams trade places
+            return False
+        steady = call.rows is not None and call.source is not None and call.source.dropout is None
+        return steady or self.context(draw) is not None
+
+    def _distribution(self, draw: int) -> Array:
+        call, row = self.calls[self.call[draw]], self.row[draw]
+        if call.rows is None:
+            return np.zeros(0)
+        table = call.logits if call.logits is not None else call.rows.logp
+        return np.concatenate([table[row].clip(min=_MASKED), call.rows.ids[row, :1]])
+
+    @cached_property
+    def kept_as(self) -> Array:
+        """The token that was fed back in each draw's place: itself, or padding, prompt or tool text."""
+        found = self.token.copy()
+        for index, (fed, inputs) in enumerate(zip(self._fed, self.inputs, strict=True)):
+            before = self.previous[self.span(index)]
+            if fed is not None and inputs is not None and inputs.are_ids and before[0] != NONE:
+                last = fed[np.arange(len(fed)), inputs.place if inputs.outputs == inputs.width else -1]
+                same = last == self.token[before]
+                if inputs.width == 1 or (
+                    len(set(last[~same].tolist())) < 2 and (same.any() or len(fed) > 1) and self._grew(index)
+                ):
+                    found[before] = last
+        return found
+
+    def _grew(self, index: int) -> bool:
+        now, then = (self.context(draw) for draw in (self.calls[index].first, self.previous[self.calls[index].first]))
+        return now is not None and then is not None and len(now) == len(then) + 1 and np.array_equal(now[:-1], then)
+
+    @cached_property
+    def peak(self) -> Array:
+        return np.concatenate([peaks(call) for call in self.calls])
+
+    @cached_property
+    def overridden(self) -> Array:
+        return np.asarray(self.kept_as != self.token)
+
+    def lane(self, start: int) -> Array:
+        """The draws of a sequence, in order."""
+        return self._lanes[start]
+
+    @cached_property
+    def _lanes(self) -> dict[int, Array]:
+        order = np.argsort(self.start, kind="stable")
+        starts, cuts = np.unique(self.start[order], return_index=True)
+        return dict(zip(starts.tolist(), np.split(order, cuts[1:]), strict=True))
+
+    def texts(self, batch: int) -> list[Text]:
+        if batch not in self._texts:
+            starts = np.flatnonzero((self.batch == batch) & (self.previous == NONE)).tolist()
+            prompts = {s: ids for s in starts if (ids := self.context(s)) is not None and ids.dtype.kind != "f"}
+            self._texts[batch] = [self._text(start, ids, prompts[start]) for start, ids in _unpadded(prompts).items()]
+        return self._texts[batch]
+
+    def _text(self, start: int, prompt: Array, padded: Array) -> Text:
+        lane, rest, draws = self.lane(start), [], []
+        contexts = [self.context(draw) for draw in lane.tolist()]
+        for draw, given, then in zip(lane.tolist(), contexts, [*contexts[1:], None], strict=True):
+            added = [int(self.kept_as[draw])]
+            if given is not None and then is not None and len(then) > len(given) + 1:  # text was put in after it
+                grows = np.array_equal(then[: len(given)], given)
+                added = then[len(given) :].tolist() if grows else then.tolist() if len(given) == 1 else added
+            rest += added
+            draws += [draw if added[0] == self.token[draw] else NONE] + [NONE] * (len(added) - 1)
+        return Text(
+            start, prompt, int(padded[0]) if len(padded) > len(prompt) else NONE, np.array(rest), np.array(draws)
+        )
+
+    @cached_property
+    def by_source(self) -> dict[Pass | None, list[Call]]:
+        found = defaultdict(list)
+        for call in self.calls:
+            found[call.source].append(call)
+        return {source: calls for source, calls in found.items() if source and source.inputs is not None}
+
+    @cached_property
+    def by_state(self) -> dict[tuple[bytes, int], list[int]]:
+        found = defaultdict(list)
+        for call, inputs in zip(self.calls, self.inputs, strict=True):
+            for number, key in enumerate(zip(states(call.output_row, inputs), call.ids.tolist(), strict=False)):
+                found[key].append(call.first + number)
+        return dict(found)
+
+
+def _is_same_prompt(first: _Opening, second: _Opening) -> bool:
+    (given, source, shape), (its_given, its_source, its_shape) = first, second
+    gap = np.abs(shape - its_shape) if len(shape) and shape.shape == its_shape.shape else np.array([np.inf])
+    if given is None or given != its_given:
+        return bool(gap.max() < _SAME_DISTRIBUTION)
+    if not (source and len(shape) and same_weights(source, its_source)) or source.dropout:
+        return True
+    # A decoder's input leaves out what its encoder was given.
+    return bool(gap[:-1].max(initial=0) < SAME_LOGP + 8 * source.rounding * np.abs(shape[:1]).max())
+
+
+def states(output_row: Array | None, inputs: Inputs | None) -> list[bytes]:
+    """The network's input or, for a bare table, the row that was looked up."""
+    return inputs.states() if inputs else [] if output_row is None else [b"%d" % row for row in output_row.tolist()]
+
+
+def peaks(tokens: Tokens) -> Array:
+    """For each token, the largest log-prob of its distribution."""
+    if tokens.rows is None or tokens.row is None:
+        return np.full(len(tokens.ids), np.nan)
+    return np.asarray(tokens.rows.logp.max(-1)[tokens.row])
+
+
+def _batch_of(call: Call, backwards: list[int]) -> object:
+    """The draws of one thread from one version of the weights, with no training in between."""
+    passes = 0 if call.thread else int(np.searchsorted(backwards, call.time))
+    return (
+        bool(call.thread),
+        passes,
+        call.thread and call.source and call.source.weights.contents,
+        call.method in DETERMINISTIC,
+    )
+
+
+def _fed_rows(inputs: Inputs | None) -> Array | None:
+    """None if a row has several outputs that are not its positions: they may be copies of it, in any order."""
+    if inputs is None:
+        return None
+    is_one_each = len(set(inputs.row.tolist())) == len(
+        set(zip(inputs.row.tolist(), inputs.place.tolist(), strict=True))
+    )
+    return np.asarray(inputs.table[inputs.row]) if is_one_each or len(inputs.table) == 1 or not inputs.are_ids else None
+
+
+def _unpadded(prompts: dict[int, Array]) -> dict[int, Array]:
+    """The token that begins a prompt twice over is padding, or else the commonest first one."""
+    firsts = Counter(ids[0] for ids in prompts.values() if len(ids) > 1 and ids[0] == ids[1])
+    firsts = firsts or Counter(ids[0] for ids in prompts.values())
+    pad = max(firsts, key=lambda token: firsts[token], default=None)
+    return {start: ids[np.argmax(ids != pad) :] for start, ids in prompts.items()}
+
+
+def extends(fed: Array, before: Array, drawn: Array) -> bool:
+    """Whether `fed` is the last input with the drawn tokens added, or those tokens alone."""
+    if fed.dtype.kind == "f" or len(fed) != len(drawn) or len(before) != len(drawn):
+        return False
+    width, had = fed.shape[1], before.shape[1]
+    if width > had and np.array_equal(fed[:, :had], before):
+        added = fed[:, had]
+        if len(fed) > 1 and width == had + 1 and had > 1 and (added == drawn).sum() * 2 < len(fed):
+            return len(np.unique(added[added != drawn])) <= 1  # most rows have finished, or all
+    elif width == 1 or (width - 1 <= had and np.array_equal(fed[:, :-1], before[:, 1 - width :])):
+        added = fed[:, -1]
+    elif len(fed) > 1 and width >= had and ((fed[:, :had] != before).sum(1) <= 1).all():  # padded on the right
+        changed = np.pad(fed[:, :had] != before, ((0, 0), (0, 1)), constant_values=True).argmax(1)
+        return bool(np.mean(fed[np.arange(len(fed)), changed.clip(max=width - 1)] == drawn) > 0.5)
+    else:
+        return False
+    # Finished rows are all fed the same padding.
+    return bool((added == drawn).any()) and len(np.unique(added[added != drawn])) <= 1

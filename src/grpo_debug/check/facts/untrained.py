@@ -1,0 +1,147 @@
+"""Which drawn tokens, and which whole samples, get no weight although nothing excuses them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from grpo_debug.check.facts.draws import Draws
+from grpo_debug.check.facts.endings import MOST_STOP_IDS, Stops, stops, trained_draws
+from grpo_debug.check.facts.memory import remembered
+from grpo_debug.check.facts.run import LEAST_SIGNAL, Rollout, Run
+from grpo_debug.check.recording.schema import NONE, Array, Slot
+
+_SIGMAS = 5  # by which a count must exceed what chance gives
+_NEARLY_ALL = 0.9
+
+
+@dataclass
+class Untrained:
+    """Drawn tokens of trained samples, and whole samples with an advantage, that get no weight."""
+
+    positions: Counter[int] = field(default_factory=Counter)  # of the tokens, in their completions
+    samples: int = 0
+    doubt: str = ""  # why some that got none can be neither excused nor blamed
+
+
+@remembered
+def of(run: Run) -> Untrained:
+    found, ending = Untrained(), stops(run)
+    selection = next((update.measured.selection for update in run.updates if update.measured.selection), None)
+    left_out: list[set[int]] = []
+    for rollout in run.rollouts:
+        if not rollout.updates[-1].measured.complete or rollout.update_count > len(rollout.updates):
+            continue
+        trained, scored = trained_draws(rollout), np.zeros(len(rollout.draws) + 1, dtype=bool)
+        scored[np.concatenate([update.join.draw for update in rollout.updates])] = True
+        if rollout.draws.autoregressive:
+            _note_tokens(rollout, trained, scored, ending, found)
+        left_out.append(_note_samples(rollout, trained, scored, ending, found))
+    # The same places in every batch are a slice that falls short. Others are a subsample, or a filter.
+    if any(left_out):
+        always = set.union(*left_out) if len(left_out) > 1 and _are_never_trained(run, set.union(*left_out)) else set()
+        found.samples += sum(len(places & always) for places in left_out)
+        found.doubt = found.doubt or "some samples with an advantage never reached a loss"
+    if selection:
+        doubt = "tokens are masked by chance" if selection == "chance" else ""
+        return Untrained(doubt=doubt)
+    return found
+
+
+def _note_tokens(rollout: Rollout, trained: Array, scored: Array, ending: Stops | None, found: Untrained) -> None:
+    draws, closers = rollout.draws, list(ending.tokens) if ending else []
+    holes: list[int] = []  # draws before a sequence's last trained one
+    tails: list[Array] = []  # for each sequence that was not trained up to a stop token, the draws that went on
+    for start in np.unique(draws.start[trained]).tolist():
+        lane = draws.lane(start)
+        first, last = np.flatnonzero(trained[lane])[[0, -1]]
+        holes += [
+            draw
+            for at, draw in enumerate(lane[:last].tolist())
+            if not trained[draw] and (scored[draw] or at < first or draws.overridden[draw])
+        ]
+        rest = lane[last + 1 :]
+        is_over = draws.overridden[rest] | np.isin(draws.token[lane[last:-1]], closers)
+        is_over |= np.isin(draws.token[rest], closers) & bool(ending and ending.dropped)
+        if draws.token[lane[last]] not in closers:
+            tails.append(rest[: np.argmax(np.append(is_over, True))])
+    kept = [draw for draw in holes if not draws.overridden[draw]]
+    if len(kept) == len(holes) or _beyond_chance(draws, holes, len(kept)):
+        found.positions.update(draws.position[kept].tolist())
+    cut = [tail for tail in tails if len(tail) and scored[tail[0]]]
+    context = draws.context(int(cut[0][0])) if cut else None
+    is_text = context is not None and context.dtype.kind != "f"
+    is_uniform = len({int(draws.position[tail[0]]) for tail in cut}) == 1
+    if len(cut) >= _NEARLY_ALL * len(tails) and is_text and (ending or is_uniform):
+        found.positions.update(draws.position[np.concatenate(cut)].tolist())
+    # An environment ends its episodes by rules that we do not see.
+    elif cut and (is_text or (all(draws.next[tail[-1]] == NONE for tail in cut) and len(cut) == len(tails))):
+        found.doubt = "some samples were drawn further than they are trained, and no stop token says why"
+    elif sum(len(tail) > 0 for tail in tails) > _NEARLY_ALL * len(tails):
+        found.doubt = "some completions were drawn further than they were scored"
+
+
+def _beyond_chance(draws: Draws, holes: list[int], kept: int) -> bool:
+    """Where a prompt or a tool's reply takes the place of draws, it equals some of them by chance."""
+    expected = 0.0
+    for draw in holes:
+        rows, row = draws.calls[draws.call[draw]].rows, draws.row[draw]
+        expected += float(np.exp(rows.logp[row])[rows.ids[row] == draws.kept_as[draw]].sum()) if rows else 0.0
+    return bool(kept > expected + _SIGMAS * np.sqrt(expected + 1))
+
+
+def _slots(rollout: Rollout) -> tuple[list[Slot], set[Slot]]:
+    """Those of its first update and all that were made with them; and those that reach some token."""
+    every = dict.fromkeys(slot for update in rollout.updates for slot in update.measured.slots)
+    used = {u.measured.slots[slot] for u in rollout.updates for slot in np.unique(u.measured.slot) if slot != NONE}
+    return list(every), used
+
+
+def _are_never_trained(run: Run, places: set[int]) -> bool:
+    for rollout in run.rollouts:
+        every, used = _slots(rollout)
+        if any(every[place] in used for place in places if place < len(every)):
+            return False
+    return True
+
+
+def _note_samples(rollout: Rollout, trained: Array, scored: Array, ending: Stops | None, found: Untrained) -> set[int]:
+    """Returns the places of the advantages that reach no token, unless something excuses or explains them."""
+    draws, (every, used) = rollout.draws, _slots(rollout)
+    measured = rollout.updates[0].measured
+    values = Counter(slot.value for slot in used)  # advantages may be worked out afresh in each pass
+    missing = {
+        place
+        for place, slot in enumerate(every)
+        if slot not in used
+        and abs(slot.value) > LEAST_SIGNAL
+        and (len(every) == len(measured.slots) or not values[slot.value])
+    }
+    samples = len(np.unique(draws.start[draws.batch == rollout.updates[0].batch]))
+    if not missing or measured.guessed or measured.blended.any() or len(measured.slots) > samples:
+        return set()  # with more advantages than samples, they are other processes' or padding's
+    starts = np.setdiff1d(draws.start[draws.batch == rollout.updates[0].batch], draws.start[trained]).tolist()
+    closers = (
+        list(ending.tokens)
+        if ending
+        else np.unique(draws.token[trained & ~np.append(trained, False)[draws.next]]).tolist()[: MOST_STOP_IDS + 1]
+    )
+    has_stop = draws.autoregressive and (ending is not None or len(closers) == 1)
+    # What became of the very last draw was not seen.
+    longest = draws.position[draws.batch == rollout.updates[0].batch].max() + 1
+    ended = [
+        start
+        for start in starts
+        if not has_stop
+        or np.isin(draws.kept_as[draws.lane(start)[:-1]], closers).any()
+        or len(draws.lane(start)) < longest
+    ]
+    if len(missing) <= len(starts) - len(ended):
+        return set()  # truncated completions, masked on purpose
+    masked = sum(bool(scored[start]) for start in ended)
+    if masked >= len(missing) - (len(starts) - len(ended)):
+        found.samples += len(missing)
+        return set()
+    return missing

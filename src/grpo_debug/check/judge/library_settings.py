@@ -1,0 +1,48 @@
+"""When a library did the work, finds the user's setting that led there.
+
+Names are used here only to point. What is wrong has been decided by then, from behaviour.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from grpo_debug.check.model import Location
+from grpo_debug.check.recording.schema import Place
+
+_REUSE = "num_iterations steps_per_generation generation_batch_size"
+_BY_CHECK = {
+    "temperature-mismatch": "temperature",
+    "truncated-sampling": "top_k top_p min_p repetition_penalty generation_kwargs",
+    "degenerate-group": "do_sample num_beams",
+    "dropout-active": "disable_dropout lora_dropout",
+    "stop-token-dropped": "pad_token pad_token_id eos_token_id",
+    "tied-group-noise": "scale_rewards",
+    "no-signal": "reward_funcs reward_weights",
+    "update-within-batch": _REUSE,
+    "old-logprob-recomputed": _REUSE,
+    "sequence-ratio": "loss_type importance_sampling_level",
+    "broken-clip": "epsilon epsilon_high delta",
+    "uneven-normalization": "loss_type gradient_accumulation_steps",
+    "kl-to-old": "sync_ref_model ref_model_sync_steps",
+    "wrong-reference": "peft_config ref_model",
+    "no-update": "learning_rate",
+    "non-finite": "fp16",
+}
+_MOST = 2
+
+
+NAMES = frozenset(" ".join(_BY_CHECK.values()).split())
+
+
+def behind(check: str, places: list[Place], settings: list[Location]) -> tuple[list[Location], str]:
+    """The user's lines that set something that bears on the check; or, if there are none, a sentence for the fix."""
+    names = _BY_CHECK.get(check, "").split()
+    if not names or not places or places[0].library is None:
+        return [], ""
+    files = {location.file for place in places for location in place.user}
+    found = [
+        replace(at, label=f"your setting of `{at.label}`") for at in settings if at.label in names and at.file in files
+    ]
+    listed = ", ".join(f"`{name}`" for name in names)
+    return found[:_MOST], "" if found else f" A library does this for you: look first at its {listed}."

@@ -1,0 +1,1 @@
+"""From the tape to a recording: structure, replay and probes. It runs beside the script, whose callables it needs."""

@@ -1,0 +1,112 @@
+"""Adds each period of the tape to the recording, after which the tape can be freed."""
+
+from __future__ import annotations
+
+from grpo_debug.check.capture import gradients, tape
+from grpo_debug.check.capture.recorder import Recorder
+from grpo_debug.check.capture.sites import Site
+from grpo_debug.check.capture.tape import Backward, Period, Value
+from grpo_debug.check.measure import failures, rewards, structure, suspects, ties, tokens
+from grpo_debug.check.measure.notes import Notes
+from grpo_debug.check.measure.updates import UpdateMeter, role_of
+from grpo_debug.check.recording.schema import DETERMINISTIC, MOST_UPDATES, Clip, Grading, Recording, Step, excuse
+
+Batch = tuple[list[Backward], list[Step]]
+
+
+class Meter:
+    def __init__(self, recorder: Recorder, recording: Recording) -> None:
+        self._recorder, self._recording = recorder, recording
+        self.notes = Notes(recorder.book)
+        self._updates = UpdateMeter(self.notes)
+        self._guards: list[Value] = []
+        self._sampling: frozenset[int] = frozenset()
+        self._measured = 0
+
+    def add(self, period: Period) -> None:
+        recording, notes = self._recording, self.notes
+        self.add_draws(period)
+        guards = list(self._recorder.guards)
+        self._recorder.guards.clear()
+        self._guards = guards if period.draws else [*self._guards, *guards]
+        steps = [self._step(step) for step in period.steps]
+        recording.steps += steps
+        recording.clips += [Clip(notes.at(clip.site), clip.time, clip.limit, clip.held) for clip in period.clips]
+        recording.backwards += len(period.backwards)
+        recording.places |= notes.places(reseeded=period.reseeded, cleared=period.cleared)
+        recording.tie_tests += ties.tests(guards, period, notes)
+        for batch in _batches(period.backwards, steps):
+            try:
+                self._add_update(*batch, period.complete)
+            except Exception as error:
+                recording.unreadable = excuse(error)
+
+    def add_draws(self, period: Period) -> None:
+        calls = self._recording.calls
+        for draw in period.draws:
+            draw.first = calls[-1].first + len(calls[-1].ids) if calls else 0
+            calls.append(tokens.call(draw, draw.first, self.notes))
+        if period.draws:
+            self._sampling = structure.addresses(period.draws[0].weights) | structure.addresses(
+                period.draws[-1].weights
+            )
+            self._recording.sampler = self._recording.sampler or role_of("sampler's weights", period.draws[0].weights)
+        if any(draw.method not in DETERMINISTIC for draw in period.draws):
+            self._measured = 0
+
+    def _add_update(self, backwards: list[Backward], steps: list[Step], complete: bool) -> None:
+        recording, losses = self._recording, [backward.loss for backward in backwards]
+        if self._measured >= MOST_UPDATES and recording.calls:
+            recording.updates[-1].later += 1
+            return
+        if recording.calls and not self._measured and (cut := suspects.truncation(losses)):
+            recording.places, recording.truncated = recording.places | self.notes.places(truncated=cut[0]), cut[1]
+        stepped = {address for step in steps for address in step.with_gradient}
+        found = structure.read(losses, stepped, self._sampling)
+        if found is not None:
+            recording.updates.append(self._updates.measure(found, backwards, steps, self._guards))
+            recording.updates[-1].complete = complete
+            self._measured += 1
+        elif steps and not stepped:
+            reached = {address for value in gradients.flow(losses) for address in structure.addresses(value)}
+            if all(reached.isdisjoint(step.held) for step in steps):
+                recording.places |= self.notes.places(pathless=backwards[0].site)
+
+    def _step(self, step: tape.Step) -> Step:
+        held, with_gradient, moved = frozenset(step.held), frozenset(step.with_gradient), frozenset(step.moved)
+        facts = step.repeated, step.learning_rate, step.ascends, self.notes.place(step.created)
+        return Step(self.notes.at(step.site), step.time, held, with_gradient, moved, *facts)
+
+    def add_gradings(self) -> None:
+        slots = {slot.first or slot for update in self._recording.updates for slot in update.slots}
+        self._recording.gradings = rewards.gradings(self._recorder.grades, slots, self._updates.feeding)
+        if parts := self._updates.by_row:
+            whole = Grading(parts[0].place)
+            for part in parts:
+                whole.values, whole.times, whole.clues = (
+                    whole.values + part.values,
+                    whole.times + part.times,
+                    whole.clues + part.clues,
+                )
+            self._recording.gradings.append(whole)
+
+    def add_failure(self, error: BaseException, where: Site) -> None:
+        failed = self._recorder.failed
+        op = failed[1] if failed and failed[0] is error else None
+        formula = self._updates.slots.formula
+        self._recording.failure = failures.examine(error, where, op, self._guards, self.notes, formula)
+
+
+def _batches(backwards: list[Backward], steps: list[Step]) -> list[Batch]:
+    batches: list[Batch] = []
+    events: list[Backward | Step] = [*backwards, *steps]
+    for event in sorted(events, key=lambda event: event.time):
+        if isinstance(event, Step):
+            if batches:
+                batches[-1][1].append(event)
+        # A skipped step leaves two updates side by side; the gradients were cleared between them.
+        elif batches and not batches[-1][1] and not event.after_clearing and batches[-1][0][-1].ran:
+            batches[-1][0].append(event)
+        else:
+            batches.append(([event], []))
+    return batches

@@ -1,0 +1,143 @@
+"""Finds the lines worth pointing at."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+
+import numpy as np
+
+from grpo_debug.check.capture import distributions, kinds
+from grpo_debug.check.capture.sites import Site
+from grpo_debug.check.capture.tape import Value, ancestors, descendants
+from grpo_debug.check.measure.advantages import Advantage, data_parents
+from grpo_debug.check.measure.replay import as_array
+from grpo_debug.check.measure.structure import Structure
+
+_WEIGHINGS = ("mul", "div", "where", "masked_fill", "getitem", "masked_select", "einsum", "dot")
+
+
+def line(site: Site | None) -> object:
+    return site.line() if site else None
+
+
+def first(values: Iterable[Value]) -> Value | None:
+    return next(iter(values), None)
+
+
+def before(value: Value, site: Site | None) -> Value | None:
+    """The last step towards `value` that is on another line than `site`."""
+    return first(step for step in distributions.chain(value) if line(step.site) != line(site))
+
+
+def on_the_way(value: Value, names: Collection[str]) -> Value | None:
+    """The first operation of one of these kinds between the network and `value`."""
+    return first(step for step in reversed(distributions.chain(value)) if step.name in names)
+
+
+def network(value: Value) -> Site | None:
+    return value.source.site if value.source else None
+
+
+def made(value: Value) -> Value:
+    """Where `value` was computed, before it was copied, stacked or reshaped. A write of a constant counts."""
+    while value.name in kinds.COPIES and (parents := [parent for parent in data_parents(value) if parent.op]):
+        is_overwritten = value.name == "setitem" and not (value.op and getattr(value.op.args[-1], "op", None))
+        if is_overwritten or (not parents[-1].shape and value.shape and value.name != "stack"):
+            break
+        value = parents[-1]
+    return value
+
+
+def spread(advantage: Advantage) -> Value | None:
+    if advantage.divisor is None:
+        return None
+    behind = ancestors([advantage.divisor], lambda value: value in advantage.shared or value.name in kinds.SPREADS)
+    return first(value for value in reversed(behind) if value.name in kinds.SPREADS | {"sqrt", "pow"})
+
+
+def following(found: Structure, roots: list[Value], *names: str) -> list[Value]:
+    """The operations of these kinds between `roots` and the loss."""
+    later = descendants(found.values, roots)
+    return [value for value in found.values if value in later and value.name in names]
+
+
+def multipliers(found: Structure) -> Iterator[tuple[Value, Value, bool]]:
+    """What weighs the scores beside the advantages, last first: where it is applied, it, and whether it is a mask."""
+    for value in reversed(found.values):
+        if value.name in _WEIGHINGS and value.pick is None and (value in found.scored or value in found.weighted):
+            for parent in value.inputs:
+                if parent not in found.scored and parent not in found.weighted and parent.data is not None:
+                    entries = as_array(parent.data)
+                    is_mask = parent.size > 1 and bool(((entries == 0) | (entries == 1)).all())
+                    if is_mask or (parent.op and value.name in ("mul", "div")):
+                        yield value, parent, is_mask
+
+
+def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
+    weighings = list(multipliers(found))
+    masks = [(value, parent) for value, parent, is_mask in weighings if is_mask]
+    factors = [(value, parent) for value, parent, is_mask in weighings if not is_mask]
+    factors.sort(key=lambda pair: not np.ptp(as_array(pair[1].data)))  # those that vary come first
+    ratios = [ratio.result for ratio in found.ratios]
+    averages = [value for value in following(found, found.scores, "mean", "sum") if value.time <= loss.time]
+    return {
+        "loss": loss,
+        "bonus": first(
+            v
+            for v in reversed(found.values)
+            if v in found.weighted
+            and v.name in ("add", "sub")
+            and any(p.requires_grad and p not in found.scored for p in v.inputs)
+        ),
+        "product": first(found.products),
+        "reduction": first(following(found, found.products or found.scores, "mean", "sum", "nanmean", "einsum")),
+        "last_average": first(reversed(averages)),
+        "mask": first(made(parent) for _, parent in masks),
+        "mask_applied": first(value for value, _ in masks),
+        "factor": first(made(parent) for _, parent in factors),
+        "factor_applied": first(value for value, _ in factors),
+        "ratio": first(ratios),
+        "other_ratio": first(reversed(ratios)),
+        "summed": first(following(found, found.scores, "sum")),
+        "exp": first(following(found, ratios, "exp")),
+        "choice": first(following(found, ratios, "min", "max", "minimum", "maximum", "where")),
+        "clamp": first(following(found, ratios, "clamp")),
+        "negation": first(reversed(following(found, found.scores, "neg"))),
+        "probability_use": found.probability_use,
+        "cut": _cut(found),
+        "shuffle": _lone_shuffle(found),
+        **_on_advantages(found),
+    }
+
+
+def _cut(found: Structure) -> Value | None:
+    used = set(ancestors(found.products, lambda value: value not in found.scored)) & found.scored
+    cuts = (v for v in found.values if v in used and not v.requires_grad)
+    return first(v for v in cuts if v in found.scores or any(parent.requires_grad for parent in v.inputs))
+
+
+def _on_advantages(found: Structure) -> dict[str, Value | None]:
+    """The last things done to them before they meet the scores."""
+    met = (parent for product in found.products for parent in product.inputs if parent in found.weighted)
+    path = [v for v in reversed(ancestors(met, lambda v: v not in found.weighted)) if v in found.weighted]
+    lines = {line(product.site) for product in found.products[:2]}
+    return {
+        "last_move": first(value for value in path if value.site and line(value.site) not in lines),
+        "subset": first(v for v in path if v.name == "getitem" and 1 < v.size < v.inputs[0].size),
+        "reordered": first(
+            v for v in path if v.name in ("sort", "roll", "flip", "repeat", "tile", "T", "t", "transpose")
+        ),
+    }
+
+
+def _lone_shuffle(found: Structure) -> Value | None:
+    """An order, made after the rewards, that is applied to the samples or to the advantages but not to both."""
+    since = min(advantage.rewards.time for advantage in found.advantages)
+    weights = [parent for product in found.products for parent in product.inputs if parent not in found.scored]
+
+    def orders(roots: list[Value]) -> set[Value]:
+        behind = ancestors(roots, lambda value: value.time < since)
+        return {value for value in behind if value.name in ("randperm", "argsort") and value.time > since}
+
+    ids = [score.pick.index for score in found.scores if score.pick and score.pick.index]
+    return max(orders(ids) ^ orders(weights), key=lambda value: value.time, default=None)

@@ -1,0 +1,58 @@
+"""Copies into a recording what its report will quote, so that it can be read with the script gone."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import traceback
+from collections.abc import Collection, Iterable, Iterator
+
+from grpo_debug.check.capture.sites import Site, is_checker_file
+from grpo_debug.check.model import Crash, Location
+from grpo_debug.check.recording.schema import Place, Recording
+
+
+def quote(recording: Recording, places: Iterable[Place], names: Collection[str]) -> None:
+    """`names` are the settings of libraries that a finding may point at."""
+    places = [*places, *(grading.place for grading in recording.gradings), *filter(None, [recording.subject])]
+    files = {location.file for place in places if place.library for location in place.user}
+    recording.settings = [setting for file in sorted(files) for setting in _settings(file, names)]
+    crashed = recording.crash.location if recording.crash else None
+    for at in filter(None, [*(at for p in places for at in (*p.user, p.library)), *recording.settings, crashed]):
+        recording.lines.setdefault(at.file, {})[at.line] = linecache.getline(at.file, at.line).rstrip()
+
+
+def _settings(file: str, names: Collection[str]) -> Iterator[Location]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        match node:
+            case ast.keyword(arg=name) | ast.Attribute(attr=name, ctx=ast.Store()) if name in names:
+                yield _at(file, node, str(name))
+            case ast.Dict(keys=keys):
+                yield from (
+                    _at(file, k, str(k.value)) for k in keys if isinstance(k, ast.Constant) and k.value in names
+                )
+
+
+def _at(file: str, node: ast.keyword | ast.expr, name: str) -> Location:
+    end = node.end_col_offset if node.end_lineno == node.lineno else None
+    return Location(file, node.lineno, name, node.col_offset, end)
+
+
+def crash(error: BaseException | None, where: Site) -> Crash:
+    line = next(iter(where.locations()), None) or where.library_location()
+    location = line and Location(
+        line.file, line.line, "raised here" if error else "it was here", line.column, line.end_column
+    )
+    if error is None:
+        return Crash("", location)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_checker_file(frame.filename)]
+    summary = (
+        f"the script exited with {error.code!r}"
+        if isinstance(error, SystemExit)
+        else "".join(traceback.format_exception_only(error))
+    )
+    return Crash(summary.strip(), location, "".join(traceback.format_list(frames)))

@@ -1,0 +1,124 @@
+"""Writes down the tokens that were drawn, and those that were scored."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+
+from grpo_debug.check.capture import distributions, picks
+from grpo_debug.check.capture.tape import Draw, Pick, Value, ancestors
+from grpo_debug.check.measure import outputs, places
+from grpo_debug.check.measure.notes import Notes, plain, rows_of
+from grpo_debug.check.measure.places import on_the_way
+from grpo_debug.check.recording.schema import NONE, Array, Call, Places, Score, WeightsKind
+
+
+def call(draw: Draw, first: int, notes: Notes) -> Call:
+    weights, row = draw.weights, plain(draw.row)
+    output_row, output_rows = _output_rows(weights, row) if draw.rows else (None, 0)
+    where = notes.places(
+        at=draw.site,
+        weights=places.before(weights, draw.site),
+        scaled=on_the_way(weights, ("div", "mul")),
+        cut=on_the_way(weights, ("topk", "sort", "masked_fill", "setitem", "where", "scatter")),
+    )
+    return Call(
+        ids=plain(draw.tokens),
+        logp=plain(draw.logp),
+        rows=rows_of(draw.rows),
+        row=row,
+        source=notes.source(draw.source),
+        output_row=output_row,
+        output_rows=output_rows,
+        time=draw.time,
+        places=where | _softmaxes(draw.second_softmax, notes),
+        method=draw.method,
+        first=first,
+        thread=draw.thread,
+        follows=weights.last_draw,
+        logits=None if draw.logits is None else plain(draw.logits),
+        plain_logp=None if draw.plain_logp is None else plain(draw.plain_logp),
+        weights_are=_kind_of(weights) if draw.rows else "probabilities",
+        without_replacement=draw.without_replacement,
+    )
+
+
+def _kind_of(weights: Value) -> WeightsKind:
+    if weights.exponentiated:
+        return "probabilities"
+    if on_the_way(weights, ("log", "log_softmax")):
+        return "log-probs"
+    root = distributions.tensor_of(distributions.chain(weights)[-1])
+    by_design = on_the_way(weights, ("softplus", "sigmoid"))
+    return "positive" if by_design or (root is not None and distributions.are_probabilities(root)) else "logits"
+
+
+def _softmaxes(second: Value | None, notes: Notes) -> Places:
+    if second is None:
+        return {}
+    given = second.inputs[0]
+    return notes.places(
+        second_softmax=second, first_softmax=on_the_way(given, ("softmax", "exp")) or places.network(given)
+    )
+
+
+def _output_rows(table: Value | None, rows: Array | None, axis: int = -1) -> tuple[Array | None, int]:
+    traced = outputs.trace(table, axis) if table else None
+    if traced is None or rows is None or rows.max() >= len(traced[1]):
+        return None, 0
+    return traced[1][rows], math.prod(traced[0].shape[:-1])
+
+
+def score(value: Value, notes: Notes, normalised: bool = False) -> Score:
+    """With `normalised`, a log-sum-exp is taken off it later."""
+    pick = value.pick
+    assert pick is not None
+    table_row = None if pick.table_row is None else plain(pick.table_row).ravel()
+    output_row, output_rows = _output_rows(pick.table, table_row, pick.axis)
+    where = notes.places(
+        at=value,
+        softmax=on_the_way(value, ("softmax", "log_softmax", "logsumexp")),
+        scaled=on_the_way(value, ("div", "mul")),
+        sliced=on_the_way(value, ("getitem", "roll", "narrow")),
+        ids=pick.index and places.made(pick.index),
+    )
+    return Score(
+        ids=np.full(value.size, NONE) if pick.tokens is None else plain(pick.tokens).ravel(),
+        logp=plain(pick.logp).ravel(),
+        rows=rows_of(pick.rows),
+        row=None if pick.row is None else plain(pick.row).ravel(),
+        source=notes.source(value.source),
+        output_row=output_row,
+        output_rows=output_rows,
+        time=value.time,
+        places=where | _softmaxes(pick.second_softmax, notes),
+        shape=value.shape,
+        normalised=pick.normalised or normalised,
+        is_probability=pick.scale == "probability",
+        first_value=math.nan if value.data is None else float(value.data.flatten()[0]),
+        distortion=_distortion(value, pick),
+        sharpness=outputs.sharpness(pick.table) if pick.table else None,
+    )
+
+
+def _distortion(value: Value, pick: Pick) -> float:
+    if value.data is None or not pick.normalised or pick.scale == "probability":
+        return 0.0
+    gaps = np.abs(plain(value.data) * (1 if pick.scale == "log" else -1) - plain(pick.logp))
+    gaps = gaps[np.isfinite(gaps) & (True if pick.ignored is None else plain(pick.ignored) == 0)]
+    return float(np.median(gaps)) if gaps.size else 0.0
+
+
+def scores_behind(other: Value, notes: Notes) -> list[Score]:
+    """The picks that `other` was made from. Of a whole table, its likeliest tokens stand in, with no ids."""
+    behind = ancestors([other], lambda value: value.pick is not None or not value.floating)
+    normalised = any(value.name == "logsumexp" for value in behind)
+    found = [score(value, notes, normalised) for value in behind if value.pick]
+    if found or not other.wide or other.data is None or not other.shape:
+        return found
+    table = torch.as_tensor(other.data).reshape(-1, other.shape[-1])
+    pick: Pick = picks.summarise(table, other, torch.arange(len(table)), table.argmax(-1), None)
+    pick.tokens, pick.scale, pick.normalised = None, "log", True
+    return [score(Value(None, (len(table),), True, other.op, source=other.source, pick=pick), notes)]

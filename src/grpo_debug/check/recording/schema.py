@@ -1,0 +1,421 @@
+"""The parts of a recording. Times are ticks of one counter, and a parameter is known by a number."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from grpo_debug.check.model import Crash, Ending, FailOn, Location, TensorRole
+
+Array = np.ndarray[Any, Any]
+
+NONE = -1  # in an array of indices: no token, no draw or no slot
+GREEDY, RANKED = DETERMINISTIC = ("argmax", "top-k selection")
+IN_REWARD, ABSOLUTE = "k1 in the reward", "absolute log-ratio"
+MOST_UPDATES = 32  # measured in each rollout
+SAME_NUMBER = 1e-5  # relative: a float64 and its copy in float32, after a little arithmetic
+SAME_LOGP = 1e-3  # between two passes in float32, with a cache and without
+STRICT = "GRPO_DEBUG_STRICT"  # set it to see the traceback of a fault in the checker itself
+
+WeightsKind = Literal["probabilities", "positive", "logits", "log-probs"]
+Dependence = Literal["own", "group", "others"]
+Selection = Literal["the policy's own probabilities", "chance"]
+
+
+class UnknownError(Exception):
+    """A fact could not be established. The message says why, in words fit for a report."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnknownError(reason)
+
+
+def excuse(error: Exception) -> str:
+    """The reason to give for a fact that could not be established."""
+    if isinstance(error, UnknownError):
+        return str(error)
+    if os.environ.get(STRICT):
+        raise error
+    return f"the checker failed here ({type(error).__name__}: {error})"[:200]
+
+
+@dataclass(eq=False)
+class Place:
+    """A call stack."""
+
+    user: list[Location]  # innermost first
+    library: Location | None = None  # set when a library did the work on the user's behalf
+
+
+Places = dict[str, Place]  # by the part that the line plays; one that nothing plays is left out
+Where = list[tuple[Place | None, str]]  # with labels; the first that exists is a finding's location
+
+
+def at(places: Places, **labels: str) -> Where:
+    return [(places.get(part), label) for part, label in labels.items()]
+
+
+@dataclass(eq=False)
+class Weights:
+    digests: dict[int, int]  # of each parameter's contents
+    copied: Place | None = None  # where they were last overwritten, other than by an optimizer
+
+    @cached_property
+    def parameters(self) -> frozenset[int]:
+        return frozenset(self.digests)
+
+    @cached_property
+    def contents(self) -> frozenset[int]:
+        return frozenset(self.digests.values())
+
+
+@dataclass(eq=False)
+class Pass:
+    """One call of a network."""
+
+    weights: Weights
+    place: Place
+    inputs: Array | None  # what first met the weights: token ids or features
+    dropout: Place | None
+    rounding: float  # the coarsest machine epsilon in it
+    time: int
+
+
+@dataclass(eq=False)
+class Rows:
+    """Distributions over a vocabulary, cut down to their likeliest entries."""
+
+    ids: Array  # [rows, kept]
+    logp: Array  # [rows, kept]
+    support: Array  # [rows], how many entries have any probability
+    vocabulary: int
+
+
+@dataclass(eq=False)
+class Tokens:
+    """Flat arrays with one entry for each token."""
+
+    ids: Array
+    logp: Array
+    rows: Rows | None  # None for a continuous distribution, or a scorer that shows no logits
+    row: Array | None  # each token's distribution among `rows`
+    source: Pass | None
+    output_row: Array | None  # each token's distribution among those that the network returned
+    output_rows: int  # how many it returned
+    time: int
+    places: Places
+
+
+@dataclass(eq=False)
+class Call(Tokens):
+    """One call of a sampler."""
+
+    method: str
+    first: int  # the number of its first draw, counting through the whole run
+    thread: int  # 0 for the one that trains
+    follows: int  # the time of the latest draw that its input was made from
+    logits: Array | None  # the network's own output at `rows.ids`, before any shaping
+    plain_logp: Array | None  # of each token, under a plain softmax of that output
+    weights_are: WeightsKind
+    without_replacement: bool
+
+
+@dataclass(eq=False)
+class Score(Tokens):
+    """One selection of tokens' entries from a network's output."""
+
+    shape: tuple[int, ...]
+    normalised: bool
+    is_probability: bool
+    first_value: float  # as the script had it
+    distortion: float  # how far its values typically are from the tokens' log-probs, as under label smoothing
+    sharpness: float | None  # the factor that the script put on the module's logits
+
+
+@dataclass(eq=False)
+class OtherPolicy:
+    """The old or the reference policy, as a loss meets it."""
+
+    source: Pass | None
+    scores: list[Score]  # kept only where it differs from the policy
+    places: Places
+
+
+@dataclass(eq=False)
+class Ratio:
+    old: OtherPolicy
+    log_ratio: Array  # for each token, as the script computed it
+    with_itself: bool  # the denominator is a copy of the numerator
+    attached: bool
+    of_probabilities: bool
+    is_quotient: bool
+    per_token: bool  # the two are compared before any sum over tokens
+    factors: int  # how many different ratios multiply one advantage
+
+
+@dataclass(eq=False)
+class Response:
+    """A token's weight as a function of its ratio. Keys begin with the sign of the advantage."""
+
+    alive_at_one: dict[int, bool]
+    slope: float  # of log weight by log-ratio: 1 for a ratio, 0 with no `exp`, -1 upside down
+    steepest: float  # over tokens: the sequence's length when log-ratios are summed
+    curve: dict[tuple[int, float], float] = field(default_factory=dict)  # by log-ratio
+    cuts: dict[tuple[int, int], float] = field(default_factory=dict)  # by direction: where the gradient stops
+    bends: bool = False  # no cut, but far from 1 the weight is less than the ratio
+    cap: float | None = None  # and there it stays the same
+    pooled: bool = False  # one token's ratio changes the weight of others
+    ignores_size: bool = False  # a large positive advantage counts as a small one, and a negative one does not
+    dead_sign: int = 0  # an advantage of this sign gets no gradient at any ratio
+    branched: bool = False  # the script branches on these values, so the curve may not be its own
+
+    @property
+    def is_summed(self) -> bool:
+        """Some ratio holds the log-ratios of two tokens or more."""
+        return self.steepest > 1.5 and self.pooled
+
+
+# Each sampled KL form's pull on a token, by its log-ratio to the reference, for a coefficient of 1.
+KL_PULLS: dict[str, Callable[[Any], Any]] = {
+    "k3": lambda gap: -np.expm1(-gap),
+    "k2 or ratio-weighted k3": lambda gap: gap,
+    "k3, reversed": np.expm1,
+}
+Effect = Literal["pulls", "pushes", "detached", "zero-mean", "unknown"]
+
+
+@dataclass(eq=False)
+class Penalty:
+    """A KL term."""
+
+    reference: OtherPolicy
+    estimator: str
+    effect: Effect
+    places: Places
+    coefficient: float | None = None
+    gap: float | None = None  # the largest difference of log-probs between policy and reference
+    log_ratio: Array | None = None  # for each token, the policy's over the reference's
+    stiffness: Array | None = None  # for each token, the pull for each unit of that, near 0
+    reached: Array | None = None  # the tokens that it gives gradient to
+    by_ratio: bool = False  # it is multiplied by the importance ratio
+    pooled: bool = False  # one token's log-ratio changes the pull on others
+    is_old: bool = False  # the reference is the ratio's denominator
+
+
+@dataclass(eq=False)
+class Formula:
+    """The lines that make advantages."""
+
+    sign: int  # 1 for the reward less a baseline, -1 for the reverse, 0 with no centring
+    divides: bool
+    staged: bool  # its rewards were normalised already
+    networks: frozenset[int]  # the parameters behind it, as a critic's are
+    places: Places
+
+
+@dataclass(eq=False)
+class Pool:
+    """The rewards that share a baseline."""
+
+    rewards: list[float]
+
+
+@dataclass(eq=False)
+class Slot:
+    """One advantage, and the reward that it was made from."""
+
+    value: float
+    reward: float
+    formula: Formula
+    time: int
+    reward_time: int
+    pool: Pool | None = None
+    first: Slot | None = None  # where rewards are normalised twice, the first round
+    terms: dict[str, float] = field(default_factory=dict)  # the numbers from Python that it is a weighted sum of
+    moved_by: Dependence | None = None  # whose tokens change the reward, through tensors
+
+
+@dataclass(eq=False)
+class Grading:
+    """A line of the user's that gave numbers while it had samples in hand."""
+
+    place: Place
+    values: list[float] = field(default_factory=list)
+    times: list[int] = field(default_factory=list)
+    clues: list[dict[str, list[Array]]] = field(
+        default_factory=list
+    )  # by variable, the token ids that it may stand for
+    feeds_rewards: bool = False  # its very floats were followed into them
+
+
+@dataclass(eq=False)
+class Tie:
+    """What the script's advantage code makes of equal rewards."""
+
+    outcome: Literal["finite", "guarded", "broken"]
+    formula: Formula
+    reward: float = 0.0
+    result: str = ""  # what came out, when broken
+    epsilon: float | None = None
+    centred: bool | None = None  # whether equal rewards cancel
+
+
+@dataclass(eq=False)
+class TieTest:
+    """The script's own test of a group's spread. A group that fails it may never reach a loss."""
+
+    place: Place
+    tied: bool
+
+
+@dataclass(eq=False)
+class Gradient:
+    """The real gradient where it enters the network, against what the replayed token weights imply."""
+
+    misfit: float  # the share of it that they, an exact KL and an entropy bonus leave over
+    kl: tuple[str, float] | None = None  # with its coefficient
+    entropy: float | None = None
+    unnormalised: bool = False  # it is the gradient of raw logits
+    elsewhere: Place | None = None  # another term that reaches the policy's weights
+
+
+@dataclass(eq=False)
+class Blowup:
+    operation: str | None  # None: inside the network
+    kind: str
+    in_loss: bool  # False: the loss is finite, and its gradient is not
+    from_tie: bool
+    places: Places
+
+
+@dataclass(eq=False)
+class Backward:
+    place: Place
+    time: int
+    finite: bool  # it ran, and left no NaN or inf
+    stale: frozenset[int]  # parameters that still held an earlier step's gradient
+
+
+@dataclass(eq=False)
+class Step:
+    place: Place
+    time: int
+    held: frozenset[int]
+    with_gradient: frozenset[int]
+    moved: frozenset[int]
+    repeated: frozenset[int]  # parameters whose gradient the step before applied too
+    learning_rate: float | None
+    ascends: bool
+    created: Place | None
+
+
+@dataclass(eq=False)
+class Clip:
+    place: Place
+    time: int
+    limit: float
+    held: frozenset[int]
+
+
+@dataclass(eq=False)
+class Update:
+    """The backward passes that one step applies. Arrays have one entry for each scored token.
+
+    A token's weight is minus the derivative of the loss by its log-probability.
+    """
+
+    backwards: list[Backward]
+    steps: list[Step]
+    scores: list[Score]
+    slots: list[Slot]
+    guessed: bool  # no centring was seen, so the advantages were picked out by their looks
+    is_weighted: bool  # the scores are multiplied by them
+    weight: Array
+    idle: Array  # the weight that is left with every advantage at 0
+    resting: Array  # and with every other policy equal to this one as well
+    unit: Array  # what an advantage of 1 adds at a ratio of 1: the mask and the averaging
+    advantage: Array  # as it arrives, after whatever is done to it on the way
+    slot: Array  # whose advantage that is
+    blended: Array  # it gets several at once
+    micro_batch: Array
+    draw: Array  # the draw's number, where `traced`
+    traced: Array  # the ids were followed here from the sampler
+    places: Places
+    complete: bool = True  # False: the script was cut off before its step might have come
+    selection: Selection | None = None  # what a mask looks at, beside the tokens
+    correction: Array | None = None  # a constant importance weight
+    ratio: Ratio | None = None
+    response: Response | None = None
+    penalties: list[Penalty] = field(default_factory=list)
+    tie: Tie | None = None
+    gradient: Gradient | None = None
+    blowup: Blowup | None = None
+    broadcast: list[tuple[int, ...]] = field(default_factory=list)  # two shapes, and their outer product's
+    roles: list[TensorRole] = field(default_factory=list)
+    unknown: dict[str, str] = field(default_factory=dict)  # why a part above could not be measured
+    later: int = 0  # further updates on the same samples, which were only counted
+
+    @property
+    def has_both_signs(self) -> bool:
+        """Gradient flows, and some tokens have advantages above 0 and some below."""
+        values = np.array([slot.value for slot in self.slots])
+        used = values if self.blended.any() else values[self.slot[self.slot != NONE]]
+        return bool(self.unit.any() and (used > 0).any() and (used < 0).any())
+
+
+@dataclass(eq=False)
+class Failure:
+    """What the tape says about the exception that ended the script."""
+
+    places: Places
+    lowest_weight: float | None = None  # of those that a sampler refused
+    division: Formula | None = None  # an advantage was divided by a spread of 0
+    operation: str | None = None  # where the NaN that was tripped over began
+    inside_network: bool = False
+
+
+@dataclass(eq=False)
+class Recording:
+    script: str
+    on_policy: bool = False
+    ignore: list[str] = field(default_factory=list)
+    heed_comments: bool = True
+    fail_on: FailOn = "error"
+    ending: Ending = "stopped"
+    rank: int = 0
+    processes: int = 1
+    calls: list[Call] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    clips: list[Clip] = field(default_factory=list)
+    gradings: list[Grading] = field(default_factory=list)
+    tie_tests: list[TieTest] = field(default_factory=list)
+    places: Places = field(default_factory=dict)
+    subject: Place | None = None  # the one function that is judged, if it ran in a harness
+    backwards: int = 0
+    sampler: TensorRole | None = None
+    crash: Crash | None = None
+    failure: Failure | None = None
+    truncated: float = 0.0  # the share that a cast to whole numbers took off a factor of the loss
+    unreadable: str | None = None  # why a loss was passed over
+    has_gaps: bool = False  # a fault of ours lost something that the rules take to be complete
+    remarks: list[str] = field(default_factory=list)
+    lines: dict[str, dict[int, str]] = field(default_factory=dict)  # the source of every place, by file
+    settings: list[Location] = field(default_factory=list)  # keywords and keys in the user's files, labelled by name
+
+
+def same_weights(first: Pass | None, second: Pass | None) -> bool | None:
+    """Whether two passes ran on equal weights, in one network or in copies. None if unknown."""
+    if first is None or second is None or not first.weights.digests or not second.weights.digests:
+        return None
+    return first.weights.contents <= second.weights.contents or second.weights.contents <= first.weights.contents
+
+
+def parameters(source: Pass | None) -> frozenset[int]:
+    return source.weights.parameters if source else frozenset()
