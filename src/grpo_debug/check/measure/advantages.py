@@ -94,6 +94,10 @@ def _averages(value: Value) -> bool:
     return value.name in kinds.AVERAGES or (value.name == "add" and len(value.inputs) == 2 and value.size == 1)
 
 
+def _pools(value: Value) -> bool:
+    return _averages(value) or value.name in kinds.SPREADS | {"max", "amax", "normalize"}
+
+
 def _averaged_from(baseline: Value, own: set[Value]) -> tuple[list[Value], Value] | None:
     """The members of `own` that `baseline` averages, and the last averaging on the way."""
     shared: list[Value] = []
@@ -156,7 +160,8 @@ def _as_advantage(value: Value) -> Advantage | None:
         oldest = min(member.time for member in own)
         behind = ancestors([divisor], lambda v: v in own or v.time < oldest or v.pick is not None)  # noqa: B023
         shared = [member for member in behind if member in own]
-        spreads = any(member.name in _MAGNITUDES | {"normalize"} for member in behind if member not in own)
+        steps = [member for member in behind if member not in own]
+        spreads = any(step.name in _MAGNITUDES | {"normalize"} for step in steps) and any(map(_pools, steps))
         # A mask that the rewards were summed under, times their advantages, has the same shape of descent.
         if shared and spreads and divisor.floating and not (value.name == "mul" and find([divisor], 1)):
             return Advantage(value, centring, divisor, shared)

@@ -78,7 +78,7 @@ def note_terms(advantages: list[Advantage], slots: list[Slot]) -> Value | None:
         given = (read({value: like(value, own * as_array(value.data)) for value, own in term.items()}) - rest) / weight
         for position in np.flatnonzero(np.isfinite(given)):
             slots[position].terms[str(list(terms).index(name))] = float(given[position])
-        if name == "written" and len(term) == len(slots) and 0 < np.count_nonzero(weight) < len(slots):
+        if name == "written" and term and not len(slots) % len(term) and 0 < np.count_nonzero(weight) < len(slots):
             erased = next(iter(written))
     return erased
 

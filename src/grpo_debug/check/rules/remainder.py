@@ -12,7 +12,7 @@ FAMILY = Family("Whatever is left")
 _NAMED_BY = {
     "reward": "",
     "reference": "token-shift not-a-logprob double-softmax dropout-active context-mismatch temperature-mismatch "
-    "wrong-reference",
+    "wrong-reference wrong-old-policy",
     "surrogate": "broken-clip ratio-not-exp ratio-inverted not-a-logprob sequence-ratio advantage-misaligned "
     "non-finite",
     "advantage": "no-baseline advantage-misaligned advantage-scale wrong-grouping missing-epsilon "
