@@ -222,3 +222,61 @@ def test_the_command(tmp_path):
 def test_a_guess_of_ours_is_never_its_error(tmp_path, source, name):
     report = by_name(tmp_path, source, name)
     assert (report.findings, report.exit_status, "adapter" in report.crash.error) == ([], 2, True)
+
+
+SIGNATURES = """
+from dataclasses import dataclass
+import torch
+
+def clipped(logp, old_logp, advantages, mask, clip):
+    ratio, gain = (logp - old_logp).exp(), advantages[:, None]
+    return -(torch.min(ratio * gain, ratio.clamp(1 - clip, 1 + clip) * gain) * mask).sum() / mask.sum()
+
+class Loss(torch.nn.Module):
+    def __init__(self, clip_eps):
+        super().__init__()
+        self.clip_eps = clip_eps
+
+    def forward(self, logp, old_logp, advantages, mask):
+        return clipped(logp, old_logp, advantages, mask, self.clip_eps)
+
+@dataclass
+class Settings:
+    width: float = 0.3
+
+def typed(logp, old_logp, advantages, mask, config: Settings):
+    return clipped(logp, old_logp, advantages, mask, config.width)
+
+def untyped(logp, old_logp, advantages, mask, cfg):
+    return clipped(logp, old_logp, advantages, mask, cfg.width)
+
+def odd(log_probs, old_log_probs, weights): ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "high"),
+    [
+        ("Loss", [], 1.2),
+        ("Loss.forward", ["clip_eps=0.1"], 1.1),
+        ("typed", [], 1.3),
+        ("untyped", ["cfg.width=0.4"], 1.4),
+    ],
+)
+def test_modules_methods_and_configs_need_no_adapter(tmp_path, name, args, high):
+    report = by_name(tmp_path, SIGNATURES, name, *args)
+    assert (found(report), report.verdict, report.algorithm["clip_high"]) == ([], "verified", high)
+
+
+def test_what_is_missing_is_named_and_nothing_else(tmp_path):
+    assert "cfg.width=VALUE" in by_name(tmp_path, SIGNATURES, "untyped").crash.error
+    with pytest.raises(TypeError, match=r"what to pass as weights\."):
+        grpo_debug.check_loss(defined(SIGNATURES[SIGNATURES.index("def odd") :], "odd"))
+
+
+def test_a_function_with_one_required_argument_is_not_taken_for_an_adapter():
+    def standardise(rewards, eps=1e-4):
+        return (rewards - rewards.mean(-1, keepdim=True)) / (rewards.std(-1, keepdim=True) + eps)
+
+    report = grpo_debug.check_advantages(standardise)
+    assert (found(report), report.algorithm["divisor"]) == ([], "std")

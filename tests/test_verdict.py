@@ -1,0 +1,32 @@
+"""`verified` needs the whole gradient accounted for, and what it names was measured."""
+
+import pytest
+from harness import ROOT, check_source, edit
+
+from grpo_debug.check.report.readable import Report
+
+COPIER = (ROOT / "tests/cases/copier/trainer.py").read_text()
+
+
+def test_a_correct_run_is_verified_with_its_numbers_and_evidence(tmp_path):
+    report = check_source(tmp_path, edit(COPIER, ("1 + CLIP)", "1.28)")))
+    expected = {"baseline": "mean", "divisor": "std", "epsilon": 1e-4, "clip_low": 0.8, "clip_high": 1.28}
+    expected |= {"kl_form": "k3", "kl_coefficient": 0.05, "averaging": "token", "updates_per_rollout": 2}
+    assert {name: report.algorithm[name] for name in expected} == expected
+    assert (report.verdict, report.audit.updates, report.audit.residual < 1e-4) == ("verified", 6, True)
+    assert list(report.evidence) == report.passed
+    assert f"{report.audit.tokens:,} tokens in 6 updates" in str(Report(**vars(report))).splitlines()[-1]
+
+
+def test_a_variance_is_not_called_a_std(tmp_path):
+    report = check_source(tmp_path, edit(COPIER, ("rewards.std(1", "rewards.var(1")))
+    assert (report.verdict, report.algorithm["divisor"]) == ("faulty", "variance")
+
+
+def test_a_fault_that_is_ignored_is_not_verified(tmp_path):
+    source = edit(COPIER, ("(rewards.std(1, keepdim=True) + 1e-4)", "rewards.std(1, keepdim=True)"))
+    report = Report(**vars(check_source(tmp_path, source, ignore=["missing-epsilon"])))
+    assert (report.verdict, report.exit_status) == ("unverified", 0)
+    report.assert_clean("warning")
+    with pytest.raises(AssertionError, match="missing-epsilon fails, and is ignored"):
+        report.assert_clean("unverified")
