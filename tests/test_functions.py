@@ -117,7 +117,7 @@ def test_losses_of_other_shapes_are_not_faulted():
         return {"entropy": 0, "loss": -(logp * b.token_advantages).sum() / 100}
 
     def per_token(b):
-        gain = ((b.advantages - b.advantages.mean()) / b.advantages.std())[:, None]
+        gain = ((b.advantages - b.advantages.mean()) / (b.advantages.std() + 1e-6))[:, None]
         ratio = (b.logp - b.old_logp).float().exp()
         return torch.max(-ratio * gain, -ratio.clamp(0.8, 1.2) * gain), {}
 

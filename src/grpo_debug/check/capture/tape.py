@@ -218,6 +218,7 @@ class Period:
     backwards: list[Backward] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     clips: list[GradientClip] = field(default_factory=list)
+    scored: dict[int, Site | None] = field(default_factory=dict)  # picks that carry a gradient, by their times
     complete: bool = True  # False: the script was cut off in the middle of it
     ends_rollout: bool = False  # a draw came next
     reseeded: Site | None = None

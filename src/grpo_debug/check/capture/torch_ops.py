@@ -244,6 +244,8 @@ class TorchTap(TorchFunctionMode):
             ):
                 value.pick = selections.recognise(value, self._recorder.vocabularies)
                 value.picked = value.pick is not None
+            if value.pick and op.grad_enabled and any(parent.requires_grad for parent in op.inputs):
+                self._recorder.period.scored[value.time] = value.site
             if not value.picked:
                 self._extend_source(op, args, kwargs, value)
             if not value.picked and op.name in kinds.MIXERS:  # the output layer of a policy made of bare tensors

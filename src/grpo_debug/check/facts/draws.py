@@ -35,7 +35,7 @@ class Text:
 
     start: int  # its first draw
     prompt: Array
-    lead: int  # the token that was taken off its front as padding, though it may be a start token
+    given: Array  # with what was taken off its front as padding, though that may be a start token, or text
     rest: Array  # what followed: drawn tokens, padding and inserted text
     draws: Array  # behind each of the rest
 
@@ -192,9 +192,7 @@ class Draws:
                 added = then[len(given) :].tolist() if grows else then.tolist() if len(given) == 1 else added
             rest += added
             draws += [draw if added[0] == self.token[draw] else NONE] + [NONE] * (len(added) - 1)
-        return Text(
-            start, prompt, int(padded[0]) if len(padded) > len(prompt) else NONE, np.array(rest), np.array(draws)
-        )
+        return Text(start, prompt, padded, np.array(rest), np.array(draws))
 
     @cached_property
     def by_source(self) -> dict[Pass | None, list[Call]]:
@@ -273,7 +271,7 @@ def extends(fed: Array, before: Array, drawn: Array) -> bool:
         added = fed[:, had]
         if len(fed) > 1 and width == had + 1 and had > 1 and (added == drawn).sum() * 2 < len(fed):
             return len(np.unique(added[added != drawn])) <= 1  # most rows have finished, or all
-    elif width == 1 or (width - 1 <= had and np.array_equal(fed[:, :-1], before[:, 1 - width :])):
+    elif width == 1 or (width == had and np.array_equal(fed[:, :-1], before[:, 1:])):
         added = fed[:, -1]
     elif len(fed) > 1 and width >= had and ((fed[:, :had] != before).sum(1) <= 1).all():  # padded on the right
         changed = np.pad(fed[:, :had] != before, ((0, 0), (0, 1)), constant_values=True).argmax(1)

@@ -40,7 +40,10 @@ def layouts(tokens: Tokens) -> list[Inputs]:
         output = np.arange(len(tokens.ids)) if tokens.row is None else tokens.row
         count = int(output.max()) + 1
     given, found = np.atleast_1d(given), []
-    if given.dtype.kind == "f" and math.prod(given.shape[:-1]) == count:
+    is_ids = given.dtype.kind != "f"
+    if is_ids and given.ndim == 3 and given.shape[1] > 1 and np.array_equal(given[:, 1:, :-1], given[:, :-1, 1:]):
+        given = given[..., -1]  # each position is given a window that ends with it
+    if (not is_ids or given.ndim > 2) and math.prod(given.shape[:-1]) == count:
         return [Inputs(given.reshape(count, -1), output, output * 0, 1)]
     if count % len(given) == 0:
         found.append(

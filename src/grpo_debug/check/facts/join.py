@@ -178,13 +178,13 @@ class Joiner:
             covered = np.flatnonzero(own[at : at + length] & (text.draws[:length] != NONE))
             # What follows the trained tokens tells sequences apart, unless they end on a stop token.
             goes_on = length if not len(covered) or row.text[at + covered[-1]] in inner else 0
-            begins = at - len(text.prompt)
-            is_whole = text.lead == NONE or not begins or row.text[begins - 1] == text.lead
+            shared = _common(row.text[:at][::-1], text.given[::-1])
+            is_whole = shared > len(text.prompt) or shared in (at, len(text.given))
             return (
                 is_whole and len(covered) > 0,
                 len(covered),
                 votes[batch],
-                len(text.prompt),
+                len(text.prompt) if shared < at else len(row.text) + (shared == len(text.given)),
                 len(covered) and self._is_familiar(int(row.token[at + covered[0]]), int(text.draws[covered[0]])),
                 goes_on,
                 -self._uses[text.start],

@@ -101,7 +101,9 @@ def _after_penalty(update: Update, penalty: Penalty, audit: Audit) -> Array:
         expected, rest = rest * ratio, rest * 0
     elif (
         np.abs(rest).max() > SAME_WEIGHT * np.abs(stiffness).max()
-        and "odd_kl" in measured.places
+        and (
+            "odd_kl" in measured.places or np.allclose(rest, stiffness * np.median(rest[reached] / stiffness[reached]))
+        )
         and not _is_bonus(update, rest)
     ):
         return misfit("it pulls on the tokens even where the policy equals the reference")
@@ -152,6 +154,11 @@ def _bonus(update: Update, rest: Array, audit: Audit) -> None:
             measured.weight - rest,
             at(measured.places, odd_advantage="changed here"),
         )
+        return
+    if not is_in_advantage and _is_bonus(update, -rest):
+        detail = f"whatever its reward, each drawn token is made likelier, as by an advantage of {np.median(sizes):.2g}"
+        where = at(measured.places, odd_score=ODD, added="a term joins here", loss="the loss")
+        audit.misfit("entropy", detail, measured.weight, measured.weight - rest, where)
         return
     require(_is_bonus(update, rest), "tokens have weights even with every advantage at 0")
     audit.entropy = -float(np.median(sizes))

@@ -242,7 +242,7 @@ class Rollout:
 class Run:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.draws = Draws(recording.calls, [update.backwards[0].time for update in recording.updates])
+        self.draws = Draws(recording.calls, [update.backwards[-1].time for update in recording.updates])
         self.rollouts: list[Rollout] = []
         self.steps: list[Step] = []  # from the first rollout on, without those of a warm-up
         self.has_other_draws = False  # it draws, and trains on samples from elsewhere

@@ -23,6 +23,7 @@ class Untrained:
 
     positions: Counter[int] = field(default_factory=Counter)  # of the tokens, in their completions
     samples: int = 0
+    abandoned: int = 0  # samples in groups whose loss was built, and never sent backward
     doubt: str = ""  # why some that got none can be neither excused nor blamed
 
 
@@ -44,10 +45,31 @@ def of(run: Run) -> Untrained:
         always = set.union(*left_out) if len(left_out) > 1 and _are_never_trained(run, set.union(*left_out)) else set()
         found.samples += sum(len(places & always) for places in left_out)
         found.doubt = found.doubt or "some samples with an advantage never reached a loss"
+    _note_groups(run, found)
     if selection:
         doubt = "tokens are masked by chance" if selection == "chance" else ""
         return Untrained(doubt=doubt)
     return found
+
+
+def _note_groups(run: Run, found: Untrained) -> None:
+    """Whole groups leave no advantage behind. Ties come and go, so the same places in every rollout are no filter."""
+    whole = [rollout for rollout in run.rollouts if rollout.updates[-1].measured.complete and rollout.updates[0].calls]
+    missing = []
+    for rollout in whole:
+        draws, first = rollout.draws, rollout.updates[0]
+        is_own = np.array([call.places.get("at") is first.calls[0].places.get("at") for call in draws.calls])
+        starts = np.unique(draws.start[is_own[draws.call] & (draws.batch == first.batch)])
+        scored = np.concatenate([update.join.draw for update in rollout.updates])
+        missing.append(np.flatnonzero(~np.isin(starts, draws.start[scored[scored != NONE]])).tolist())
+    counts = {len(places) for places in missing}
+    if len(whole) < 2 or 0 in counts or (not run.draws.autoregressive and len(counts) > 1):
+        return
+    abandoned = {rollout.updates[0].measured.abandoned for rollout in whole}
+    if len(counts) == len(abandoned) == 1 and 0 not in abandoned:
+        found.abandoned = sum(map(len, missing))
+    elif all(places == missing[0] for places in missing) and not any(test.tied for test in run.recording.tie_tests):
+        found.doubt = found.doubt or "in every rollout, the samples in the same places never reach a loss"
 
 
 def _note_tokens(rollout: Rollout, trained: Array, scored: Array, ending: Stops | None, found: Untrained) -> None:

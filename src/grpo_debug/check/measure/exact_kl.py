@@ -78,14 +78,15 @@ def _is_distribution(value: Value) -> bool:
 
 def effect(probe: Probe, found: list[Meeting]) -> Effect | None:
     """None if the term is no part of the loss."""
-    if not found[0].place.requires_grad:
-        following = descendants(probe.structure.values, [found[0].place])
-        kept = next(value for value in probe.structure.values if value in following and value.data is not None)
-        raised = probe.read({**probe.level, **probe.advantages(0.0), kept: like(kept, as_array(kept.data) + 1)})
-        in_advantage = np.abs(raised.weights - probe.idle.weights).max() > NEGLIGIBLE
-        return None if abs(raised.loss - probe.idle.loss) <= NEGLIGIBLE else "unknown" if in_advantage else "detached"
-    restoring = _restoring(probe, found)
-    return None if abs(restoring) <= NEGLIGIBLE else "pulls" if restoring > 0 else "pushes"
+    if found[0].place.requires_grad and abs(restoring := _restoring(probe, found)) > NEGLIGIBLE:
+        return "pulls" if restoring > 0 else "pushes"
+    following = descendants(probe.structure.values, [found[0].place])
+    cut = [v for v in probe.structure.values if v in following and v.data is not None and not v.requires_grad]
+    if not cut:
+        return None
+    raised = probe.read({**probe.level, **probe.advantages(0.0), cut[0]: like(cut[0], as_array(cut[0].data) + 1)})
+    in_advantage = np.abs(raised.weights - probe.idle.weights).max() > NEGLIGIBLE
+    return None if abs(raised.loss - probe.idle.loss) <= NEGLIGIBLE else "unknown" if in_advantage else "detached"
 
 
 def gap(meeting: Meeting) -> float:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from grpo_debug.check.capture import gradients, tape
 from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.sites import Site
-from grpo_debug.check.capture.tape import Backward, Period, Value
+from grpo_debug.check.capture.tape import Backward, Period, Value, ancestors
 from grpo_debug.check.measure import failures, rewards, structure, suspects, ties, tokens
 from grpo_debug.check.measure.notes import Notes
+from grpo_debug.check.measure.replay import at_start
 from grpo_debug.check.measure.updates import UpdateMeter, role_of
 from grpo_debug.check.recording.schema import DETERMINISTIC, MOST_UPDATES, Clip, Grading, Recording, Step, excuse
 
@@ -35,9 +38,11 @@ class Meter:
         recording.backwards += len(period.backwards)
         recording.places |= notes.places(reseeded=period.reseeded, cleared=period.cleared)
         recording.tie_tests += ties.tests(guards, period, notes)
+        reached = {value.time for value in ancestors([backward.loss for backward in period.backwards], at_start)}
+        abandoned = Counter(site for time, site in period.scored.items() if time not in reached)
         for batch in _batches(period.backwards, steps):
             try:
-                self._add_update(*batch, period.complete)
+                self._add_update(*batch, period.complete, abandoned)
             except Exception as error:
                 recording.unreadable = excuse(error)
 
@@ -54,7 +59,9 @@ class Meter:
         if any(draw.method not in DETERMINISTIC for draw in period.draws):
             self._measured = 0
 
-    def _add_update(self, backwards: list[Backward], steps: list[Step], complete: bool) -> None:
+    def _add_update(
+        self, backwards: list[Backward], steps: list[Step], complete: bool, abandoned: Counter[Site | None]
+    ) -> None:
         recording, losses = self._recording, [backward.loss for backward in backwards]
         if self._measured >= MOST_UPDATES and recording.calls:
             recording.updates[-1].later += 1
@@ -66,6 +73,7 @@ class Meter:
         if found is not None:
             recording.updates.append(self._updates.measure(found, backwards, steps, self._guards))
             recording.updates[-1].complete = complete
+            recording.updates[-1].abandoned = abandoned[found.scores[0].site]
             self._measured += 1
         elif steps and not stepped:
             reached = {address for value in gradients.flow(losses) for address in structure.addresses(value)}

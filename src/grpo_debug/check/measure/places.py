@@ -89,6 +89,11 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
             and v.name in ("add", "sub")
             and any(p.requires_grad and p not in found.scored for p in v.inputs)
         ),
+        "added": first(
+            v
+            for v in reversed(following(found, found.products, "add", "sub"))
+            if any(p in found.scored and p not in found.weighted for p in v.inputs)
+        ),
         "product": first(found.products),
         "reduction": first(following(found, found.products or found.scores, "mean", "sum", "nanmean", "einsum")),
         "last_average": first(reversed(averages)),

@@ -119,7 +119,13 @@ def note_dependence(advantages: list[Advantage], slots: list[Slot], slot: Array,
     verdict: Dependence | None = "own" if own else None
     if foreign:  # it may compare a group's members, and then still follows its own tokens first
         alone = [(one, changed([one])) for one in generator.choice(known, 4 * _ROUNDS).tolist()]
-        follows = [moved[one] for one, moved in alone if moved.any()]
+        pools = np.array([id(each.pool) for each in slots])
+        # One that the others are measured against stays, while all of them change.
+        follows = [
+            moved[one] or 1 < moved.sum() == moved[pools == pools[one]].sum() == (pools == pools[one]).sum() - 1
+            for one, moved in alone
+            if moved.any()
+        ]
         is_sorted = any(value.name == "sort" and value.floating for value in replay.values)
         verdict = None if len(follows) < 4 else "group" if np.mean(follows) > 0.9 else "others"
         verdict = verdict if verdict != "others" or is_sorted or np.mean(follows) < 0.5 else None

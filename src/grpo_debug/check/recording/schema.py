@@ -359,6 +359,7 @@ class Update:
     broadcast: list[tuple[int, ...]] = field(default_factory=list)  # two shapes, and their outer product's
     roles: list[TensorRole] = field(default_factory=list)
     unknown: dict[str, str] = field(default_factory=dict)  # why a part above could not be measured
+    abandoned: int = 0  # scores from the same line that had a gradient, and reached no backward pass
     later: int = 0  # further updates on the same samples, which were only counted
 
     @property

@@ -60,9 +60,8 @@ def kl_to_old(run: Run) -> Failed | Passed:
                 "Its reference is the sampling policy's own log-probs, which are new with every rollout.",
                 {"reference": "old log-probs"},
                 _reference(penalty)[::-1],
-                symptom_of=("reference-not-frozen",)
-                if not penalty.is_old
-                else ("no-update",) * (not update.measured.unit.any()),
+                symptom_of=("reference-not-frozen",) * (not penalty.is_old)
+                + ("no-update",) * (not update.measured.unit.any()),
             )
     moved = _after_moves(run)
     copies = [(update, p) for update, p in moved if update.policy.isdisjoint(parameters(p.reference.source))]

@@ -198,7 +198,7 @@ def objective_sign(run: Run) -> Failed | Passed:
                 loss="the loss",
             ),
         ],
-        symptom_of=("ratio-not-exp",) if quotient else (),
+        symptom_of=("ratio-not-exp",) if quotient else ("wrong-grouping",) if run.recording.subject else (),
     )
 
 

@@ -21,7 +21,7 @@ _NAMED_BY = {
     "stop-token-dropped retokenized not-a-logprob ratio-not-exp wrong-importance-weight old-logprob-attached "
     "sequence-ratio",
     "ratio": "ratio-not-exp ratio-inverted sequence-ratio wrong-importance-weight not-a-logprob old-logprob-attached",
-    "KL": "kl-sign kl-to-old objective-sign not-a-logprob",
+    "KL": "uneven-normalization kl-sign kl-to-old objective-sign not-a-logprob",
     "entropy": "objective-sign ratio-inverted ratio-not-exp not-a-logprob double-softmax",
 }
 

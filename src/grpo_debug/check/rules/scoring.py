@@ -163,6 +163,9 @@ def _strays(run: Run) -> list[Strays]:
     )
     joined = [update for update in updates if update.join.sure[update.drawn].any()]
     require(joined, passes.UNJOINED)
+    require(
+        not any(map(endings.join_fell_short, joined)), "some tokens look drawn, and could not be joined with a draw"
+    )
     return [endings.strays(update) for update in joined]
 
 
@@ -296,6 +299,19 @@ def sampled_token_untrained(run: Run) -> Failed | Passed:
             f"{count:,} of them are at position {position}, counting from 0.",
             {"tokens": found.positions.total(), "commonest_position": position},
             _mask_places(run.typical)[:2] + at(run.typical.score.places, sliced="these logits", at="scored here"),
+        )
+    if found.abandoned:
+        measured = run.typical.measured
+        return Failed(
+            "some of the losses that are built never reach a backward pass",
+            f"In each rollout, {measured.abandoned} scores were computed with a gradient and then dropped. "
+            f"{found.abandoned:,} samples were drawn and never trained on.",
+            {"samples": found.abandoned},
+            [
+                (measured.backwards[0].place, "this backward pass misses them"),
+                *at(measured.places, loss="the loss", product="built here"),
+            ],
+            fix="Call `backward()` inside the loop, or add the losses up before it.",
         )
     if found.samples:
         return Failed(
