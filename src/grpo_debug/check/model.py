@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
@@ -194,6 +195,7 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         own = {part.name for part in fields(Report)}  # without what a subclass adds
         parts = {name: part for name, part in asdict(self).items() if name in own}
+        parts = json.loads(json.dumps(parts), parse_constant=lambda _: None)  # JSON has no NaN and no infinity
         return {"schema": SCHEMA, "verdict": self.verdict, **parts, "exit_status": self.exit_status}
 
     @classmethod

@@ -35,6 +35,7 @@ class _Group:
 
 
 Part = Callable[[_Group], Array | float]
+Spreads = dict[tuple[str, int], Array]  # for each sample, by name and by what is taken off the count
 
 
 def _others(group: _Group, reward: float) -> Array:
@@ -106,12 +107,16 @@ def of(run: Run) -> Fit:
     growth = _each(found, lambda g: (1 + np.abs(g.all).max() / g.all.std()) * np.abs(g.value).max())
     tolerance = (_HALF_PRECISION if is_coarse else SAME_NUMBER / 4) * growth
     centred = {name: _each(found, lambda g, part=part: g.reward - part(g)) for name, part in _BASELINES.items()}  # type: ignore[misc]
-    linear = {name: part for name, part in centred.items() if _is_linear(found, part, value, tolerance)}
+    spreads = {
+        (name, less): _each(found, lambda g, part=part, less=less: part(g, less))  # type: ignore[misc]
+        for (name, part), less in itertools.product({**_SPREADS, **_NO_SPREADS}.items(), (1, 0))
+    }
+    linear = {name: part for name, part in centred.items() if _is_linear(found, spreads, part, value, tolerance)}
     fits = [
         Fit(formula, len(value), name, *divisor, off="divisor" if divisor[0] in _NO_SPREADS else None)
         for scaled in (False, True)
         for name, part in linear.items()
-        for divisor in _divisors(found, part, value, tolerance, scaled)
+        for divisor in _divisors(spreads, part, value, tolerance, scaled)
     ]
     if fits:
         best = min(fits, key=lambda fit: (fit.divisor == "a constant", round(fit.epsilon or 0, 3)))
@@ -188,16 +193,16 @@ def _divisors_of_groups(found: list[_Group], centred: Array) -> Array:
     return np.array([part @ part / (part @ g.value) for g, part in zip(found, _parts(found, centred), strict=True)])
 
 
-def _is_linear(found: list[_Group], centred: Array, value: Array, tolerance: Array) -> bool:
+def _is_linear(found: list[_Group], spreads: Spreads, centred: Array, value: Array, tolerance: Array) -> bool:
     """Whether each group's advantages are a positive multiple of these, or could be under a divisor for each sample."""
     divisors = np.repeat(_divisors_of_groups(found, centred), [len(group.reward) for group in found])
     if (divisors > 0).all() and (np.abs(centred / divisors - value) <= tolerance).all():
         return True
-    return any(name == "std of the others" for name, *_ in _divisors(found, centred, value, tolerance, False))
+    return any(name == "std of the others" for name, *_ in _divisors(spreads, centred, value, tolerance, False))
 
 
 def _divisors(
-    found: list[_Group], centred: Array, value: Array, tolerance: Array, scaled: bool
+    spreads: Spreads, centred: Array, value: Array, tolerance: Array, scaled: bool
 ) -> Iterator[tuple[str, int | None, float | None, float]]:
     """With `scaled`, a constant factor is allowed, where there are enough different spreads to tell."""
     clear = np.abs(value) > 0.1 * np.abs(value).max()
@@ -208,8 +213,7 @@ def _divisors(
 
     if fits(np.median(divisor) if scaled else 1.0):
         yield "a constant" if scaled else "none", None, None, float(1 / np.median(divisor)) if scaled else 1.0
-    for (name, part), less in itertools.product({**_SPREADS, **_NO_SPREADS}.items(), (1, 0)):
-        spread = _each(found, lambda group: part(group, less))  # noqa: B023
+    for (name, less), spread in spreads.items():
         if not np.isfinite(spread).all() or (scaled and len(np.unique(spread[clear].round(3))) < _LEAST_DISTINCT):
             continue
         factor = np.polyfit(spread[clear], divisor, 1)[0] if scaled else 1.0

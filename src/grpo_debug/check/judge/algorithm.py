@@ -27,7 +27,7 @@ def describe(run: Run, report: Report) -> None:
 
 
 def _figure(number: float | None) -> float | None:
-    return None if number is None else float(f"{number:.3g}")
+    return None if number is None or not np.isfinite(number) else float(f"{number:.3g}")
 
 
 def _sampler(run: Run) -> Part:
