@@ -18,6 +18,8 @@ def of_advantages(run: Run, audit: Audit) -> None:
     for update in (update for update in run.updates if update.measured.blended.any()):
         measured = update.measured
         where = at(measured.places, odd_ratio=ODD, odd_score=ODD, odd_loss=ODD)
+        if (response := run.typical.measured.response) and response.pooled and not measured.guessed:
+            where += at(measured.places, ratio="the ratio", exp="exponentiated here")
         if any(place for place, _ in where) and "odd_advantage" not in measured.places:
             detail = "a token's gradient follows the advantages of several samples"
             audit.misfit(

@@ -177,7 +177,7 @@ def _group(rewards: Array, batch: list[Array], members: list[Sample], rollout: i
         rewards = reward if len(members) > 1 else np.append(rewards, reward)  # each one's baseline is of the others
     elif len(members) == len(rewards) + 1:
         rewards = reward
-    lengths = np.array([len(member.scored) for member in members])
+    lengths = np.array([len(member.draws) for member in members])
     return _Group(rewards, batch, reward, value, lengths, rollout, members[0].update.time)
 
 

@@ -23,11 +23,8 @@ class Sample:
     slot: Slot  # of two rounds of normalising, the first
     update: Update  # the first that trains on it
     scored: Array  # its tokens there
+    draws: Array  # behind them; of an episode that is spread over minibatches, behind all its steps
     prompt: int | None = None
-
-    @property
-    def draws(self) -> Array:
-        return np.asarray(self.update.join.draw[self.scored])
 
     @property
     def first_draw(self) -> int:
@@ -35,7 +32,7 @@ class Sample:
 
     @property
     def tokens(self) -> tuple[int, ...]:
-        return tuple(self.update.token[self.scored].tolist())
+        return tuple(self.update.draws.token[self.draws].tolist())
 
     @property
     def sure(self) -> bool:
@@ -85,10 +82,17 @@ def of(rollout: Rollout) -> Groups:
             slot = measured.slots[measured.slot[token]]
             members[slot.first or slot].append(token)
         # Advantages that are worked out afresh in each pass belong to the same samples.
-        earlier = {(int(sample.draws[0]), sample.slot.value) for sample in found.values() if not update.is_unseen}
+        earlier = {
+            (int(sample.update.join.draw[sample.scored[0]]), sample.slot.value)
+            for sample in found.values()
+            if not update.is_unseen
+        }
         for slot, tokens in members.items():
-            if slot not in found and (int(update.join.draw[tokens[0]]), slot.value) not in earlier:
-                found[slot] = Sample(slot, update, np.array(tokens))
+            own = update.join.draw[tokens]
+            if slot not in found and (int(own[0]), slot.value) not in earlier:
+                found[slot] = Sample(slot, update, np.array(tokens), own)
+            if slot in found and update.join.exact[tokens].all() and NONE not in own:
+                found[slot].draws = np.union1d(found[slot].draws, own)
         if measured.guessed or measured.unit.any() or not update.has_signal:
             constant += update.join.draw[(update.join.draw != NONE) & (measured.unit == 0)].tolist()
 
@@ -133,9 +137,9 @@ def per_token(rollout: Rollout) -> bool:
     if rollout.updates[0].is_unseen:
         return unseen.layout(rollout.updates[0])[0] > 1 / _MOSTLY_ONE_EACH and not has_prompts(rollout)
     if rollout.draws.autoregressive:
-        lengths = [len(sample.scored) for sample in samples]
+        lengths = [len(sample.draws) for sample in samples]
         return max(lengths, default=0) == 1 and len({s.first_draw for s in samples}) < _MOSTLY_ONE_EACH * len(samples)
-    return all(len(sample.scored) == 1 for sample in samples) and not has_prompts(rollout)
+    return all(len(sample.draws) == 1 for sample in samples) and not has_prompts(rollout)
 
 
 def tied_count(rollout: Rollout) -> tuple[int, int]:

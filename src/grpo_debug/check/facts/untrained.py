@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from grpo_debug.check.facts import groups
 from grpo_debug.check.facts.draws import Draws
 from grpo_debug.check.facts.endings import MOST_STOP_IDS, Stops, stops, trained_draws
 from grpo_debug.check.facts.memory import remembered
@@ -27,11 +28,21 @@ class Untrained:
     doubt: str = ""  # why some that got none can be neither excused nor blamed
 
 
+@dataclass
+class _LeftOut:
+    """A rollout's samples that have an advantage and reach no token, with nothing to excuse or explain it."""
+
+    places: set[int] = field(default_factory=set)  # among the advantages
+    unseen: int = 0  # further ones, known only as members of their groups
+    unscored: int = 0  # sequences, with an advantage or without
+    is_strong: bool = False  # not just the smallest advantages, which a filter may drop
+
+
 @remembered
 def of(run: Run) -> Untrained:
     found, ending = Untrained(), stops(run)
     selection = next((update.measured.selection for update in run.updates if update.measured.selection), None)
-    left_out: list[set[int]] = []
+    left_out: list[_LeftOut] = []
     for rollout in run.rollouts:
         if not rollout.updates[-1].measured.complete or rollout.update_count > len(rollout.updates):
             continue
@@ -40,10 +51,14 @@ def of(run: Run) -> Untrained:
         if rollout.draws.autoregressive:
             _note_tokens(rollout, trained, scored, ending, found)
         left_out.append(_note_samples(rollout, trained, scored, ending, found))
-    # The same places in every batch are a slice that falls short. Others are a subsample, or a filter.
-    if any(left_out):
-        always = set.union(*left_out) if len(left_out) > 1 and _are_never_trained(run, set.union(*left_out)) else set()
-        found.samples += sum(len(places & always) for places in left_out)
+    # The same places in every batch are a slice that falls short, and so is the same number. Others are a filter.
+    if any(part.places or part.unseen for part in left_out):
+        places = set.union(*(part.places for part in left_out))
+        is_steady = all(part.unscored == left_out[0].unscored > 0 for part in left_out)
+        if len(left_out) > 1 and places and _are_never_trained(run, places):
+            found.samples += sum(len(part.places) for part in left_out)
+        elif len(left_out) > 1 and is_steady and any(part.is_strong for part in left_out):
+            found.samples += sum(len(part.places) + part.unseen for part in left_out)
         found.doubt = found.doubt or "some samples with an advantage never reached a loss"
     _note_groups(run, found)
     if selection:
@@ -129,8 +144,22 @@ def _are_never_trained(run: Run, places: set[int]) -> bool:
     return True
 
 
-def _note_samples(rollout: Rollout, trained: Array, scored: Array, ending: Stops | None, found: Untrained) -> set[int]:
-    """Returns the places of the advantages that reach no token, unless something excuses or explains them."""
+def _absent_members(rollout: Rollout) -> list[float]:
+    """The centred rewards that shared a baseline with trained samples, and whose own samples were not trained."""
+    seen: dict[tuple[float, ...], Counter[float]] = {}  # a group's baseline may be worked out several times
+    for pool, members in groups.of(rollout).by_pool.items():
+        seen.setdefault(tuple(sorted(pool.rewards)), Counter()).update(
+            float(np.float32(m.slot.reward)) for m in members
+        )
+    absent = []
+    for rewards, trained in seen.items():
+        whole = Counter(np.float32(rewards * -(-trained.total() // len(rewards))).tolist())
+        if trained <= whole:
+            absent += [float(reward - np.mean(rewards)) for reward in (whole - trained).elements()]
+    return [centred for centred in absent if abs(centred) > LEAST_SIGNAL]
+
+
+def _note_samples(rollout: Rollout, trained: Array, scored: Array, ending: Stops | None, found: Untrained) -> _LeftOut:
     draws, (every, used) = rollout.draws, _slots(rollout)
     measured = rollout.updates[0].measured
     values = Counter(slot.value for slot in used)  # advantages may be worked out afresh in each pass
@@ -142,9 +171,11 @@ def _note_samples(rollout: Rollout, trained: Array, scored: Array, ending: Stops
         and (len(every) == len(measured.slots) or not values[slot.value])
     }
     samples = len(np.unique(draws.start[draws.batch == rollout.updates[0].batch]))
-    if not missing or measured.guessed or measured.blended.any() or len(measured.slots) > samples:
-        return set()  # with more advantages than samples, they are other processes' or padding's
     starts = np.setdiff1d(draws.start[draws.batch == rollout.updates[0].batch], draws.start[trained]).tolist()
+    # Advantages that are single floats leave no trace unless they reach a loss.
+    unseen = _absent_members(rollout)[: len(starts)] if len(every) == len(used) else []
+    if not (missing or unseen) or measured.guessed or measured.blended.any() or len(measured.slots) > samples:
+        return _LeftOut()  # with more advantages than samples, they are other processes' or padding's
     closers = (
         list(ending.tokens)
         if ending
@@ -153,17 +184,24 @@ def _note_samples(rollout: Rollout, trained: Array, scored: Array, ending: Stops
     has_stop = draws.autoregressive and (ending is not None or len(closers) == 1)
     # What became of the very last draw was not seen.
     longest = draws.position[draws.batch == rollout.updates[0].batch].max() + 1
-    ended = [
-        start
-        for start in starts
-        if not has_stop
-        or np.isin(draws.kept_as[draws.lane(start)[:-1]], closers).any()
-        or len(draws.lane(start)) < longest
-    ]
-    if len(missing) <= len(starts) - len(ended):
-        return set()  # truncated completions, masked on purpose
-    masked = sum(bool(scored[start]) for start in ended)
-    if masked >= len(missing) - (len(starts) - len(ended)):
+
+    def is_truncated(start: int) -> bool:
+        lane = draws.lane(start)
+        return has_stop and len(lane) == longest and not np.isin(draws.kept_as[lane[:-1]], closers).any()
+
+    # Truncated completions may be masked on purpose, but then all of them are.
+    kept = np.unique(draws.start[trained]).tolist()
+    masks_truncated = not any(
+        is_truncated(start) and draws.token[draws.lane(start)[-1]] not in closers for start in kept
+    )
+    ended = [start for start in starts if not (masks_truncated and is_truncated(start))]
+    unexcused = len(missing) + len(unseen) - (len(starts) - len(ended))
+    if unexcused <= 0:
+        return _LeftOut()
+    if sum(bool(scored[start]) for start in ended) >= unexcused and missing:
         found.samples += len(missing)
-        return set()
-    return missing
+        return _LeftOut()
+    sizes = [abs(every[place].value) for place in missing] or list(map(abs, unseen))
+    others = [abs(s.value if missing or not s.pool else s.reward - np.mean(s.pool.rewards)) for s in used]
+    is_strong = max(sizes) > np.median(others)
+    return _LeftOut(missing, len(unseen), sum(not scored[start] for start in starts), bool(is_strong))

@@ -106,6 +106,7 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
         "summed": first(following(found, found.scores, "sum")),
         "exp": first(following(found, ratios, "exp")),
         "choice": first(following(found, ratios, "min", "max", "minimum", "maximum", "where")),
+        "last_choice": first(reversed(following(found, ratios, "min", "max", "minimum", "maximum"))),
         "clamp": first(following(found, ratios, "clamp")),
         "negation": first(reversed(following(found, found.scores, "neg"))),
         "probability_use": found.probability_use,

@@ -106,7 +106,8 @@ class Probe:
         """Each token's constant importance weight."""
         if not self.structure.corrections:
             return None
-        level = {value: data for value, data in self.level.items() if value not in self.structure.corrections}
+        # As recorded: the old log-probs that `level` moves may be behind them too.
+        level = {**self.level, **{value: like(value, as_array(value.data)) for value in self.structure.corrections}}
         up, idle = (self.read({**level, **self.advantages(size)}).weights for size in (1.0, 0.0))
         return np.where(self.unit == 0, 1.0, (up - idle) / self.unit)
 

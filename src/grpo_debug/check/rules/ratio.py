@@ -158,6 +158,7 @@ def broken_clip(run: Run) -> Failed | Passed:
         at(
             run.typical.measured.places,
             choice="the choice between the two terms",
+            last_choice="and a further one",
             odd_loss=ODD,
             odd_ratio=ODD,
             clamp="the clamp",
