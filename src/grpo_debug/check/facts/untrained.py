@@ -153,7 +153,7 @@ def _absent_members(rollout: Rollout) -> list[float]:
         )
     absent = []
     for rewards, trained in seen.items():
-        whole = Counter(np.float32(rewards * -(-trained.total() // len(rewards))).tolist())
+        whole = Counter(np.array(rewards * -(-trained.total() // len(rewards)), np.float32).tolist())
         if trained <= whole:
             absent += [float(reward - np.mean(rewards)) for reward in (whole - trained).elements()]
     return [centred for centred in absent if abs(centred) > LEAST_SIGNAL]
