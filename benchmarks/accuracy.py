@@ -17,7 +17,13 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
-os.environ.update(OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1", PYTHONPATH=sys.path[0], PYTHONWARNINGS="ignore")
+os.environ.update(
+    TRANSFORMERS_VERBOSITY="error",
+    OMP_NUM_THREADS="1",
+    TORCHDYNAMO_DISABLE="1",
+    PYTHONPATH=sys.path[0],
+    PYTHONWARNINGS="ignore",
+)
 
 import generated  # noqa: E402
 import harness  # noqa: E402

@@ -20,7 +20,10 @@ def _algorithm(source):
 def outcome_of_mutant(source, original):
     """Its verdict, or "all clear" if it is verified as the original's algorithm, which its gradient is not."""
     report = report_on(source)
-    return "all clear" if report.verdict == "verified" and report.algorithm == _algorithm(original) else report.verdict
+    if report.verdict != "verified":
+        return report.verdict
+    differences = [name for name, part in report.algorithm.items() if part != _algorithm(original).get(name)]
+    return f"verified with another {differences[0]}" if differences else "all clear"
 
 
 def outcome_of_rewrite(source):

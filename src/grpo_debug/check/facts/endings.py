@@ -79,7 +79,7 @@ def strays(update: Update) -> Strays:
             swaps.append((int(draws.token[instead]), tail[0]))
     if len(swaps) > 2 and len(set(swaps)) == 1 and swaps[0][0] not in update.token[update.trained]:
         found.altered += [([drawn], [scored]) for drawn, scored in swaps]  # one id is always scored as another
-    leaks = _penalised_only(update)
+    leaks = np.union1d(_penalised_only(update), _penalised_after_stop(update, inner))
     found.penalised = len(leaks)
     found.tokens.update(update.token[leaks].tolist())
     return found
@@ -114,6 +114,22 @@ def _penalised_only(update: Update) -> Array:
     flat = np.array([len(score.shape) < 2 for score in update.measured.scores])[update.owner]
     known = update.join.exact | (np.isin(row, rows) & ~(flat & np.isin(row, rows[samples > 1])))
     return np.flatnonzero(np.any(reached, axis=0) & ~update.trained & (update.join.draw == NONE) & known)
+
+
+def _penalised_after_stop(update: Update, inner: set[int]) -> Array:
+    """Tokens that a sampler went on to draw after a stop token, and that a KL term's mask alone takes in."""
+    draws, joined = update.draws, update.join.draw
+    reached = [penalty.reached for penalty in update.penalties if penalty.reached is not None]
+    tokens = np.flatnonzero(np.any(reached, axis=0) & ~update.trained & (joined != NONE))
+    if not len(tokens) or not draws.autoregressive or update.measured.selection:
+        return tokens[:0]
+    last = np.full(len(draws), NONE)  # for each sequence, its last trained draw
+    np.maximum.at(last, draws.start[joined[update.drawn]], joined[update.drawn])
+    ends = last[draws.start[joined[tokens]]]
+    is_after = (ends != NONE) & (joined[tokens] > ends)
+    closers = set(draws.token[ends[is_after]].tolist())
+    is_stop = len(closers) == 1 and closers.isdisjoint(inner) and len(np.unique(ends[is_after])) > 1
+    return np.asarray(tokens[is_after & is_stop])
 
 
 def trained_draws(rollout: Rollout) -> Array:

@@ -113,7 +113,14 @@ def _after_penalty(update: Update, penalty: Penalty, audit: Audit) -> Array:
     if not any(_agree(update, measured.idle, np.where(is_clamped, measured.idle, option)) for option in options):
         require(penalty.pooled and not (penalty.by_ratio or measured.selection or is_clamped.any()), _UNKNOWN)
         return misfit("a token's pull follows neither its own log-ratio nor its sequence's")
-    is_wider = update.trained.sum() < len(reached) <= (update.join.draw != NONE).sum()
+    extra = update.join.draw[np.setdiff1d(reached, np.flatnonzero(update.trained))]
+    # It may take in whole samples whose advantage is masked, and no other tokens.
+    own = update.draws.start[update.join.draw[update.drawn]]
+    is_wider = (
+        len(reached) - len(extra) == update.trained.sum()
+        and NONE not in extra
+        and not np.isin(update.draws.start[extra], own).any()
+    )
     is_alike = np.array_equal(reached, np.flatnonzero(update.trained))
     require(is_alike or is_wider or measured.selection, "the KL term reaches other tokens than the surrogate")
     if not (measured.selection or penalty.pooled or averaging.forms(update, stiffness, reached)):

@@ -126,8 +126,8 @@ def _by_tables(tables: list[_Output], sharpness: float) -> Gradient:
         return np.asarray(weighed - p * weighed.sum(-1, keepdims=True))
 
     kls, entropy = dict(zip(_FORMS, (along(logp - reference), p - np.exp(reference)), strict=True)), along(logp)
-    # A term is averaged as the surrogate is, over its tokens, or over every row that it reaches.
-    shares = [unit, unit > 0, np.abs(real - expected).max(-1) > _EXACT * np.abs(real).max()]
+    # A term is averaged as the surrogate is, over its tokens, or over those and further rows.
+    shares = [unit, unit > 0, (unit > 0) | (np.abs(real - expected).max(-1) > _EXACT * np.abs(real).max())]
     shares = [share[:, None] * unit.sum() / share.sum() for share in shares if share.any()]
     for (form, kl), kl_share, entropy_share in itertools.product(kls.items(), shares, shares):
         terms = np.stack([(kl * kl_share).ravel(), (entropy * entropy_share).ravel()], axis=1)

@@ -234,7 +234,7 @@ def unsampled_token_trained(run: Run) -> Failed | Passed:
     if found := first(strays for strays in _strays(run) if strays.penalised):
         return Failed(
             "the KL term gives gradient to tokens that the policy did not draw",
-            f"The surrogate is masked, but the KL term reaches {found.penalised} tokens of prompt or padding.",
+            f"The surrogate is masked, but the KL term reaches {found.penalised} tokens before or after the completions.",
             {"penalised_tokens": found.penalised},
             at(found.update.penalties[0].places, averaged="no mask here", at="the KL term")
             + at(found.update.score.places, at="scored here"),
