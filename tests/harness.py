@@ -14,6 +14,7 @@ A folder holds one correct script, `trainer.py`, and changes to it in `cases.tom
 """
 
 import json
+import logging
 import multiprocessing
 import os
 import subprocess
@@ -72,6 +73,7 @@ def _child(folder):
 
     os.chdir(folder)
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    logging.disable()
     child.main(folder)
 
 

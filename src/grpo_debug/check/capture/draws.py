@@ -14,6 +14,7 @@ from grpo_debug.check.capture.tape import Draw, Op, Race, Value, ancestors
 from grpo_debug.check.recording.schema import GREEDY, RANKED
 
 _LARGEST_HELD = 1 << 14
+_NOISE_KEPT = 1024
 _THRESHOLDS = ("lt", "le", "gt", "ge", "searchsorted", "bucketize")
 _FINISHERS = ("argmax", "argmin", "max", "min", "sum", "count_nonzero", "searchsorted", "bucketize")
 
@@ -119,7 +120,23 @@ def follow_race(op: Op, result: Value) -> None:
             origin = Value(
                 None, policy.shape, True, softmax, source=policy.source, exponentiated=True, last_draw=policy.last_draw
             )
-            result.race = Race("Gumbel-max", tensor.float().softmax(-1), origin)
+            scale, added = _gumbel_noise(noise, -1 if op.name == "sub" else 1) if noise else (1.0, None)
+            result.race = Race("Gumbel-max", (tensor.float() / scale).softmax(-1), origin, added)
+
+
+def _gumbel_noise(noise: Value, sign: int) -> tuple[float, tuple[Tensor, Value] | None]:
+    """A factor on it is a temperature. What is left must be standard, which the audit tests."""
+    plain = noise
+    while plain.name in ("mul", "div") and all(parent.size == 1 for parent in plain.inputs if not parent.noisy):
+        noisy = [parent for parent in plain.inputs if parent.noisy]
+        if len(noisy) != 1:
+            break
+        plain = noisy[0]
+    scaled, unscaled = distributions.tensor_of(noise), distributions.tensor_of(plain)
+    if scaled is None or unscaled is None or noise.size < 2:
+        return 1.0, None
+    scale = float((scaled.float() / unscaled.float()).abs().nanmedian()) if plain is not noise else 1.0
+    return (scale, (sign * scaled.flatten()[:_NOISE_KEPT].float() / scale, noise)) if scale > 0 else (1.0, None)
 
 
 def _is_exponential_noise(noise: Value) -> bool:
@@ -160,4 +177,6 @@ def _finish_race(op: Op, drawn: Tensor, result: Value, race: Race) -> Draw | Non
         value.race = None
     if compared[-1:] != race.weights.shape[-1:] or drawn.numel() % math.prod(compared[:-1]):
         return None
-    return describe(race.method, race.weights.expand(compared), race.origin, drawn)
+    draw = describe(race.method, race.weights.expand(compared), race.origin, drawn)
+    draw.noise = race.noise
+    return draw

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from grpo_debug.check.capture import distributions, gradients, kinds, sites
 from grpo_debug.check.capture.picks import argument
@@ -17,6 +19,18 @@ from grpo_debug.check.capture.weights import WeightBook
 
 _ROUNDING = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+_returned_by = WeakIdKeyDictionary()  # for each live output, its module
+
+
+def _tensors(items: Any) -> Iterator[Tensor]:
+    """Of a nested state, the ends stand for the whole."""
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (tuple, list)):
+            yield from _tensors([*item[:1], *item[1:][-1:]])
 
 
 def drops_out(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -47,8 +61,11 @@ class NetworkPass:
     dropout: Site | None = None
     rounding: float = 0.0
     last_draw: int = 0
+    module: int = 0
+    resumes: bool = False
 
     def note_arguments(self, arguments: list[Any]) -> None:
+        self.resumes = any(_returned_by.get(tensor) == self.module for tensor in _tensors(arguments))
         for item in arguments:
             value = self.tracker.peek(item) if isinstance(item, Tensor) else None
             if value is not None:
@@ -83,7 +100,12 @@ class NetworkPass:
         value.last_draw = self.last_draw
         if value.floating:
             own = Source(
-                self.book.version(self.parameters.values()), self.site, self.inputs, self.dropout, self.rounding
+                self.book.version(self.parameters.values()),
+                self.site,
+                self.inputs,
+                self.dropout,
+                self.rounding,
+                self.resumes,
             )
             value.source = merge(own, self.upstream)
             value.exponentiated = bool(value.shape) and distributions.are_probabilities(tensor.detach())
@@ -94,6 +116,8 @@ class NetworkPass:
         if not isinstance(output, (Tensor, dict, tuple, list)):  # a record of the script's own
             output = getattr(output, "__dict__", {})
         parts = output.values() if isinstance(output, dict) else [output] if isinstance(output, Tensor) else output
+        for tensor in _tensors(parts):
+            _returned_by[tensor] = self.module
         for part in parts:
             if isinstance(part, Tensor) and not isinstance(part, torch.nn.Parameter):
                 known = self.tracker.peek(part)

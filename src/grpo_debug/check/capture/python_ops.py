@@ -141,6 +141,12 @@ def operate(symbol: str, *operands: Any) -> Any:
     return _run(name, func, operands, {}, in_place and isinstance(left, np.ndarray))
 
 
+def distinct(items: list[Any]) -> set[Any]:
+    """A set comprehension, which may be a test for tied rewards."""
+    found: set[Any] = callee(set)(items)
+    return found
+
+
 def tested(condition: Any) -> Any:
     if isinstance(condition, FLOATS):
         _run("bool", bool, (condition,), {})

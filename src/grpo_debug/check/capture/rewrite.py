@@ -150,6 +150,10 @@ class _Rewriter(ast.NodeTransformer):
         node.values[:-1] = [_hook("tested", value, value) for value in node.values[:-1]]
         return node
 
+    def visit_SetComp(self, node: ast.SetComp) -> ast.AST:
+        self.generic_visit(node)
+        return _hook("distinct", node, ast.copy_location(ast.ListComp(node.elt, node.generators), node))
+
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
         name = _COMPARISONS.get(type(node.ops[0])) if len(node.ops) == 1 else None

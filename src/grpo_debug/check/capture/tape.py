@@ -33,6 +33,7 @@ class Source:
     inputs: Tensor | None = None  # what first met the weights: token ids or features
     dropout: Site | None = None
     rounding: float = 0.0  # the coarsest machine epsilon used in the pass
+    resumes: bool = False  # it was given a state that the same module had returned
     time: int = field(default_factory=tick)
 
 
@@ -122,6 +123,7 @@ class Draw:
     without_replacement: bool = False
     second_softmax: Value | None = None
     plain_logp: Tensor | None = None  # of each token, under a plain softmax of the network's output
+    noise: tuple[Tensor, Value] | None = None  # as in a `Race`
     thread: int = 0  # 0 for the one that trains
     first: int | None = None  # the number of its first token, once it is in the recording
     time: int = field(default_factory=tick)
@@ -138,6 +140,7 @@ class Race:
     method: str
     weights: Tensor
     origin: Value
+    noise: tuple[Tensor, Value] | None = None  # some of what was added to the logits, and where it was made
 
 
 @dataclass(eq=False, slots=True)

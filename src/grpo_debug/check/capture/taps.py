@@ -129,7 +129,7 @@ def _watch_module(recorder: Recorder, call: Callable[..., Any]) -> Callable[...,
             return call(module, *args, **kwargs)
         recorder.compiled |= hasattr(module, "_orig_mod")
         recorder.has_begun = True
-        network = thread.network = NetworkPass(recorder.tracker, recorder.book, sites.here())
+        network = thread.network = NetworkPass(recorder.tracker, recorder.book, sites.here(), module=id(module))
         thread.loop.begin(module, network)
         network.note_arguments([*args, *kwargs.values()])
         try:

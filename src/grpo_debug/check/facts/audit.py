@@ -17,6 +17,8 @@ from grpo_debug.check.model import Gap
 from grpo_debug.check.recording.schema import at, excuse, require
 
 _REAL_GRADIENT = 1e-4  # float32's share of a misfit, with room for a long sum; lower precision adds its own
+_NO_CHANCE = 2.7  # a Kolmogorov statistic that true noise exceeds once in a million
+_ROUNDED_NOISE = 128  # in 16 bits so many values coincide that the test says nothing
 _ADVICE = {
     "samples": "Check a small run that samples with the torch model itself, in the script's own process.",
     "scores": "Score the drawn ids with a log-softmax of the network's logits, at least once on the weights that "
@@ -50,6 +52,20 @@ def _samples(run: Run, audit: Audit) -> None:
         f"{audit.tokens - joined:,} trained tokens could not be joined with one draw for certain",
     )
     require(not untrained.of(run).doubt, untrained.of(run).doubt)
+
+
+def _noise(run: Run, audit: Audit) -> None:
+    """An argmax is a draw from the softmax only under Gumbel noise. This is a Kolmogorov-Smirnov test of it."""
+    calls = [call for call in run.draws.calls if call.noise is not None]
+    noise = np.unique(np.concatenate([call.noise for call in calls if call.noise is not None] or [np.zeros(0)]))
+    if not len(noise):
+        return
+    standard = noise - np.median(noise) - np.log(np.log(2))  # a constant changes no argmax
+    distance = float(np.abs(np.exp(-np.exp(-standard)) - (np.arange(len(noise)) + 0.5) / len(noise)).max())
+    if distance > _NO_CHANCE / np.sqrt(len(noise)) + _ROUNDED_NOISE * run.typical.rounding:
+        detail = f"the noise on its logits is not Gumbel noise, by a Kolmogorov distance of {distance:.2f}"
+        where = at(calls[0].places, noise="this noise", at="drawn here")
+        audit.misfits.append(Misfit("sampler", detail, 1.0, audit.tokens, where))
 
 
 def _scores(run: Run, _: Audit) -> None:
@@ -92,6 +108,14 @@ def _real_gradient(run: Run, audit: Audit) -> None:
         assert found is not None
         if not update.has_finite_gradients and not update.measured.steps:
             continue  # it was never applied
+        exact = next((penalty for penalty in update.measured.penalties if penalty.estimator == "exact"), None)
+        if exact and found.shapeless and found.misfit > _REAL_GRADIENT + 4 * update.rounding:
+            detail = "the term over the vocabulary has the gradient of no KL, in either direction"
+            where = at(exact.places, at="the KL term", averaged="summed here") + at(
+                update.score.places, softmax="normalised here"
+            )
+            audit.misfits.append(Misfit("KL", detail, found.misfit, int(update.trained.sum()), where))
+            return
         require(
             found.misfit < _REAL_GRADIENT + 4 * update.rounding,
             f"{found.misfit:.2%} of the gradient at the network's output comes from something else",
@@ -123,6 +147,7 @@ def _step(run: Run, _: Audit) -> None:
 
 _LINKS: list[tuple[str, Callable[[Run, Audit], None]]] = [
     ("samples", _samples),
+    ("samples", _noise),
     ("scores", _scores),
     ("rewards", _rewards),
     ("advantages", factors.of_advantages),

@@ -55,6 +55,8 @@ class Draws:
         self._fed = [_fed_rows(inputs) for inputs in self.inputs]
         self.previous, self.next = np.full(len(self), NONE), np.full(len(self), NONE)
         self.start, self.position = np.arange(len(self)), np.zeros(len(self), dtype=int)
+        resumes = [bool(call.source and call.source.resumes) for call in calls]
+        self._is_stateful = any(resumes) and not resumes[0] and all(len(call.ids) == 1 for call in calls)
         self.autoregressive = self._link()
         numbers: dict[object, int] = {}
         batches = [numbers.setdefault(_batch_of(call, backwards), len(numbers)) for call in calls]
@@ -88,6 +90,8 @@ class Draws:
         """For each draw of a call, which draw of the call before it was fed back in; None for a fresh start."""
         call, drawn = self.calls[index], self.calls[before].ids
         fed, fed_before = self._fed[index], self._fed[before]
+        if self._is_stateful and call.source and fed is not None and fed.dtype.kind != "f":
+            return np.arange(1) if call.source.resumes and fed[0, 0] == drawn[0] else None
         descends = call.follows == self.calls[before].time
         if fed is not None and fed_before is not None and not after_start and fed.shape[1] > fed_before.shape[1] == 1:
             fed_before = None  # one token at a time, through a cache: a longer input is the next prompt
@@ -187,7 +191,9 @@ class Draws:
         contexts = [self.context(draw) for draw in lane.tolist()]
         for draw, given, then in zip(lane.tolist(), contexts, [*contexts[1:], None], strict=True):
             added = [int(self.kept_as[draw])]
-            if given is not None and then is not None and len(then) > len(given) + 1:  # text was put in after it
+            if self._is_stateful and then is not None:
+                added = then.tolist()
+            elif given is not None and then is not None and len(then) > len(given) + 1:  # text was put in after it
                 grows = np.array_equal(then[: len(given)], given)
                 added = then[len(given) :].tolist() if grows else then.tolist() if len(given) == 1 else added
             rest += added

@@ -12,7 +12,6 @@ from grpo_debug.check.facts.run import Rollout, Run, Update
 from grpo_debug.check.recording.schema import NONE, Array
 
 MOST_STOP_IDS = 3
-_TWIN, _TWINS_SOUGHT = 1e-4, 256  # in a log-prob, between two passes in float32; and for how many tokens
 _ENDS_NEEDED = 5  # on one id that is never seen inside a sequence, for that to be no accident
 
 
@@ -83,24 +82,6 @@ def strays(update: Update) -> Strays:
     found.penalised = len(leaks)
     found.tokens.update(update.token[leaks].tolist())
     return found
-
-
-def join_fell_short(update: Update) -> bool:
-    """Whether the tokens that it left over look drawn all the same: some draw has their id and their log-prob.
-
-    That never makes a match. It only keeps a match that we missed from being called the script's fault.
-    """
-    loose = np.flatnonzero(update.trained & (update.join.draw == NONE) & ~update.join.exact)
-    if not len(loose) or update.rounding > np.finfo(np.float32).eps:
-        return False
-    draws, spare = update.draws, np.setdiff1d(np.flatnonzero(update.draws.batch == update.batch), update.join.draw)
-    spare = spare[~draws.overridden[spare]]
-    logp = update.logp - (np.nan_to_num(update.log_ratio) if update.ratio and update.ratio.per_token else 0)
-    twins = [
-        (np.abs(draws.logp[spare[draws.token[spare] == update.token[token]]] - logp[token]) < _TWIN).any()
-        for token in loose[:: max(len(loose) // _TWINS_SOUGHT, 1)]
-    ]
-    return all(twins)
 
 
 def _penalised_only(update: Update) -> Array:

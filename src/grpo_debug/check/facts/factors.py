@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from grpo_debug.check.facts import averaging, formula, groups, surrogate
-from grpo_debug.check.facts.ledger import ODD, Audit, share
+from grpo_debug.check.facts.ledger import ODD, Audit, Misfit, share
 from grpo_debug.check.facts.run import LEAST_SIGNAL, Run, Update
 from grpo_debug.check.facts.surrogate import NO_SLOPE, SAME_WEIGHT
 from grpo_debug.check.recording.schema import NONE, SAME_NUMBER, Array, at, require
@@ -48,6 +48,9 @@ def of_advantages(run: Run, audit: Audit) -> None:
         )
         where = at(places, baseline="the baseline", subtracted="is subtracted here", value="the advantages")
         audit.misfit("advantage", detail, real, expected * (real @ expected) / (expected @ expected or 1), where)
+    if not groups.are_known(run):
+        _growing_groups(run, audit)
+        require(False, groups.ALONE)
     for rollout in run.rollouts:
         is_pure = all(len(groups.prompts_in(members)) == 1 for members in groups.of(rollout).by_pool.values())
         require(
@@ -58,6 +61,16 @@ def of_advantages(run: Run, audit: Audit) -> None:
             is_pure or len(groups.of(rollout).by_prompt) == len(groups.of(rollout).samples),
             "episodes that share a baseline start from several states, and some from the same",
         )
+
+
+def _growing_groups(run: Run, audit: Audit) -> None:
+    """Each sample's baseline may be taken before the rest of its group is in."""
+    members = max(groups.of(run.rollouts[0]).by_prompt.values(), key=len, default=[])
+    sizes = sorted({len(sample.slot.pool.rewards) for sample in members if sample.slot.pool})
+    if len(sizes) > 2:
+        detail = f"one prompt's samples have baselines of their own, over {sizes[0]} to {sizes[-1]} rewards"
+        where = at(members[0].slot.formula.places, baseline="the baseline", subtracted="is subtracted here")
+        audit.misfits.append(Misfit("advantage", detail, 1.0, int(run.typical.trained.sum()), where))
 
 
 def _standardised(update: Update) -> Array:

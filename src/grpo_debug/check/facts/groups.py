@@ -13,6 +13,7 @@ from grpo_debug.check.facts.run import Rollout, Run, Update
 from grpo_debug.check.recording.schema import NONE, Array, Pool, Slot
 
 NO_SIGNAL_SHARE = 0.9
+ALONE = "no two trained samples were seen to share a baseline"
 _MOSTLY_ONE_EACH = 0.9
 
 
@@ -112,6 +113,12 @@ def of(rollout: Rollout) -> Groups:
         if sample.slot.pool is not None:
             groups.by_pool.setdefault(sample.slot.pool, []).append(sample)
     return groups
+
+
+def are_known(run: Run) -> bool:
+    """Samples that each seem to have a baseline of their own show nothing about how they are grouped."""
+    pools = [members for rollout in run.rollouts for members in of(rollout).by_pool.values()]
+    return not pools or any(len(members) > 1 for members in pools)
 
 
 def prompts_in(samples: list[Sample]) -> set[int]:

@@ -34,6 +34,9 @@ class Join:
     sure: Array  # observed or joined: no draw from another prompt fits as well. The rest are guesses.
     exact: Array  # followed by lineage
 
+    def by_lineage(self) -> Join:
+        return Join(np.where(self.exact, self.draw, NONE), self.exact, self.exact)
+
 
 class Joiner:
     def __init__(self, draws: Draws) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,6 +32,7 @@ from grpo_debug.check.recording.schema import (
 
 LEAST_SIGNAL = 1e-3  # an advantage below it may be rounding
 _USUAL_LOGIT = 20.0  # the largest that a language model tends to give
+_TWIN, _TWINS_SOUGHT = 2e-5, 256  # in a log-prob, between two passes in float32; and for how many tokens
 _BY_CHANCE = 0.3  # of the trained tokens may equal drawn ones by accident
 
 
@@ -260,6 +261,9 @@ class Run:
                 if self.is_unseen:  # that was a warm-up, and the run begins here
                     self.rollouts, self.has_other_draws = [], False
                 self._add(update)
+        if any(map(_join_is_doubtful, self.leading)):
+            for rollout in self.rollouts:
+                rollout.updates = [replace(update, join=update.join.by_lineage()) for update in rollout.updates]
         if self.rollouts:
             first = self.leading[0]
             began = min(
@@ -315,6 +319,26 @@ class Run:
         if (not any(tie.formula.divides for tie in ties) and unknown) or not ties:
             raise UnknownError([*unknown, "equal rewards could not be tried"][0])
         return max(ties, key=lambda tie: (tie.formula.divides, tie is self.typical.measured.tie))
+
+
+def _join_is_doubtful(update: Update) -> bool:
+    """Whether every token that it left over, or that differs from its draw, has the id and log-prob of another draw.
+
+    That never makes a match. It only keeps a match that we missed from being called the script's fault.
+    """
+    if update.is_unseen or update.rounding > np.finfo(np.float32).eps:
+        return False
+    draws, join = update.draws, update.join
+    differing = update.fresh[np.abs(update.drift[update.fresh]) > update.tolerance]
+    odd = np.union1d(np.flatnonzero(update.trained & (join.draw == NONE)), differing)
+    odd = odd[~join.exact[odd]]
+    spare = np.flatnonzero((draws.batch == update.batch) & ~draws.overridden) if len(odd) else odd
+    if not len(differing):  # padding and tool text may well equal draws that other tokens account for
+        spare = np.setdiff1d(spare, join.draw)
+    return len(odd) > 0 and all(
+        (np.abs(draws.logp[spare[draws.token[spare] == update.token[token]]] - update.logp[token]) < _TWIN).any()
+        for token in odd[:: max(len(odd) // _TWINS_SOUGHT, 1)]
+    )
 
 
 def _needs_no_draws(update: schema.Update) -> bool:

@@ -81,12 +81,13 @@ def effect(probe: Probe, found: list[Meeting]) -> Effect | None:
     if found[0].place.requires_grad and abs(restoring := _restoring(probe, found)) > NEGLIGIBLE:
         return "pulls" if restoring > 0 else "pushes"
     following = descendants(probe.structure.values, [found[0].place])
-    cut = [v for v in probe.structure.values if v in following and v.data is not None and not v.requires_grad]
-    if not cut:
+    kept = [value for value in probe.structure.values if value in following and value.data is not None]
+    cut = next((value for value in kept if not value.requires_grad), kept[0])
+    raised = probe.read({**probe.level, **probe.advantages(0.0), cut: like(cut, as_array(cut.data) + 1)})
+    if abs(raised.loss - probe.idle.loss) <= NEGLIGIBLE:
         return None
-    raised = probe.read({**probe.level, **probe.advantages(0.0), cut[0]: like(cut[0], as_array(cut[0].data) + 1)})
     in_advantage = np.abs(raised.weights - probe.idle.weights).max() > NEGLIGIBLE
-    return None if abs(raised.loss - probe.idle.loss) <= NEGLIGIBLE else "unknown" if in_advantage else "detached"
+    return "unknown" if in_advantage else "zero-mean" if cut.requires_grad else "detached"
 
 
 def gap(meeting: Meeting) -> float:

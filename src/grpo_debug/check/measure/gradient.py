@@ -24,6 +24,7 @@ from grpo_debug.check.measure.replay import Replay, as_array
 from grpo_debug.check.recording.schema import Array, Gradient, Score, UnknownError
 
 _EXACT = 1e-5  # a misfit that float32's rounding accounts for, so that no further term is looked for
+_MOSTLY_RAW = 0.5  # a KL term on the same logits adds its own part to the sums
 _FORMS = ("exact", "exact, reversed")
 
 
@@ -115,7 +116,9 @@ def _by_tables(tables: list[_Output], sharpness: float) -> Gradient:
     real, picked, unit, logp = (np.concatenate([getattr(t, part) for t in tables]) for part in _TABLES)
     real, p = real / sharpness, np.exp(logp)
     expected = p * picked.sum(-1, keepdims=True) - picked
-    best = Gradient(_misfit(real, expected), unnormalised=_misfit(real, -picked) < _EXACT < _misfit(real, expected))
+    # Whatever is computed from a softmax gives each row's logits gradients that sum to 0.
+    is_raw = picked.any() and _misfit(real.sum(-1), -picked.sum(-1)) < _MOSTLY_RAW
+    best = Gradient(_misfit(real, expected), unnormalised=bool(is_raw))
     if best.misfit < _EXACT or not np.isfinite(best.misfit):
         return best
     reference = np.concatenate([t.logp if t.reference is None else t.reference for t in tables])
@@ -138,6 +141,10 @@ def _by_tables(tables: list[_Output], sharpness: float) -> Gradient:
             best = Gradient(
                 misfit, (form, float(sizes[0])) if has_kl else None, float(sizes[1]) if has_entropy else None
             )
+    if best.misfit > _EXACT:
+        terms = np.nan_to_num(np.stack([*kls.values(), entropy], axis=-1))
+        fitted = terms @ (np.linalg.pinv(terms, _EXACT) @ (real - expected)[..., None])
+        best.shapeless = _misfit(real, expected + fitted[..., 0]) > _EXACT / 2 + best.misfit / 10
     return best
 
 

@@ -62,5 +62,7 @@ class Notes:
         if key not in self._passes:
             inputs = plain(source.inputs) if source.inputs is not None and source.inputs.numel() else None
             weights, dropout = self.weights(source.weights), self.place(source.dropout)
-            self._passes[key] = Pass(weights, self.at(source.site), inputs, dropout, source.rounding, source.time)
+            self._passes[key] = Pass(
+                weights, self.at(source.site), inputs, dropout, source.rounding, source.time, source.resumes
+            )
         return self._passes[key]

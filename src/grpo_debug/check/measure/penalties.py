@@ -49,8 +49,10 @@ def other_policy(found: Structure, theirs: Value, differs: bool, notes: Notes, i
     origin = theirs if theirs.wide and theirs.pick is None else structure.origin(theirs)
     # The line that asks for its scores, rather than the helper that computes all scores.
     caller = theirs.site if is_copy else origin.site and origin.site.apart_from(found.scores[0].site)
-    if origin.wide and origin.source and origin.source.site and found.scores[0].source:
-        caller = origin.source.site.apart_from(found.scores[0].source.site)
+    if origin.wide and origin.source and origin.site:  # no line picks from it, so its twin is the policy's own pass
+        twins = [value.site for value in found.values if value.site and value.wide and value.requires_grad]
+        callers = [origin.site.apart_from(site) for site in twins if site.user[:1] == origin.site.user[:1]]
+        caller = min(callers, key=lambda site: len(site.user), default=origin.source.site)
     scores = tokens.scores_behind(theirs, notes) if differs else []
     return OtherPolicy(notes.source(origin.source), scores, notes.places(at=origin, caller=caller, taken=theirs))
 

@@ -99,9 +99,11 @@ class SlotBook:
     def _pool_of_numbers(self, centring: Centring, slot: Slot) -> Pool:
         """One mean may be computed several times over; or each sample's from the others' rewards."""
         terms = list(_summed(centring.average))
-        key = tuple(sorted({term.time for term in [*terms, *centring.shared]}))
+        # A tensor that is built from the numbers stands for them.
+        numbers = [number for term in terms for number in (term.inputs if term.size > 1 else [term])]
+        key = tuple(sorted({number.time for number in [*numbers, *centring.shared]}))
         # Equal constants are one object, so two true groups of them can have the same inputs. Those stay apart.
-        if len(key) < max(len(terms), 2):
+        if len(key) < max(sum(term.size for term in terms), 2):
             key = (centring.average.time,)
         return self._pools.setdefault(key, Pool(np.concatenate([as_array(t.data).ravel() for t in terms]).tolist()))
 

@@ -20,6 +20,7 @@ def call(draw: Draw, first: int, notes: Notes) -> Call:
     output_row, output_rows = _output_rows(weights, row) if draw.rows else (None, 0)
     where = notes.places(
         at=draw.site,
+        noise=draw.noise[1] if draw.noise else None,
         weights=places.before(weights, draw.site),
         scaled=on_the_way(weights, ("div", "mul")),
         cut=on_the_way(weights, ("topk", "sort", "masked_fill", "setitem", "where", "scatter")),
@@ -42,6 +43,7 @@ def call(draw: Draw, first: int, notes: Notes) -> Call:
         plain_logp=None if draw.plain_logp is None else plain(draw.plain_logp),
         weights_are=_kind_of(weights) if draw.rows else "probabilities",
         without_replacement=draw.without_replacement,
+        noise=plain(draw.noise[0]) if draw.noise else None,
     )
 
 

@@ -85,6 +85,7 @@ class Pass:
     dropout: Place | None
     rounding: float  # the coarsest machine epsilon in it
     time: int
+    resumes: bool = False  # it was given a state that the same module had returned
 
 
 @dataclass(eq=False)
@@ -124,6 +125,7 @@ class Call(Tokens):
     plain_logp: Array | None  # of each token, under a plain softmax of that output
     weights_are: WeightsKind
     without_replacement: bool
+    noise: Array | None = None  # some of what a Gumbel-max sampler added to the logits
 
 
 @dataclass(eq=False)
@@ -282,6 +284,7 @@ class Gradient:
     kl: tuple[str, float] | None = None  # with its coefficient
     entropy: float | None = None
     unnormalised: bool = False  # it is the gradient of raw logits
+    shapeless: bool = False  # no KL or entropy term fits, even with a size of its own in each row
     elsewhere: Place | None = None  # another term that reaches the policy's weights
 
 

@@ -140,6 +140,7 @@ def wrong_grouping(run: Run) -> Failed | Passed:
             _baseline(made),
         )
     require(not run.is_unseen or any(map(groups.has_prompts, run.rollouts)), unknown)
+    require(groups.are_known(run), groups.ALONE)
     return Passed(f"the samples that share each of {len(baselines)} baselines answer one prompt")
 
 

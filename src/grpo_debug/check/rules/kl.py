@@ -161,7 +161,12 @@ def kl_no_effect(run: Run) -> Failed | Passed:
             return Failed("the KL term has no gradient", detail, {"gradient": 0.0}, _term(penalty))
         if penalty.effect == "zero-mean":
             return Failed(
-                "the KL term is a plain log-ratio, whose gradient is 0 on average",
+                "the KL term is a plain log-ratio, "
+                + (
+                    "not weighted by the probabilities"
+                    if penalty.estimator == "exact"
+                    else "whose gradient is 0 on average"
+                ),
                 "Replayed with the reference moved away, its gradient stayed the same: it does not "
                 "depend on the reference.",
                 {"coefficient": penalty.coefficient},

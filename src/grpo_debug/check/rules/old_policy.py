@@ -178,8 +178,8 @@ def _is_unexplained(other: passes.OtherPass) -> bool:
     if other.role != "old" or other.has_dropout:
         return False
     is_sound = any(score.normalised and not score.is_probability for score in other.policy.scores)
-    adapter_is_off = other.same_weights is None and other.likeness.kind == "other"
-    return other.policy.source is None or adapter_is_off or (other.likeness.kind == "same" and is_sound)
+    has_no_cause = other.likeness.kind == "other" and (other.same_weights is None or other.is_no_rescoring)
+    return other.policy.source is None or has_no_cause or (other.likeness.kind == "same" and is_sound)
 
 
 @FAMILY.rule(

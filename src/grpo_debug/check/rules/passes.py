@@ -29,6 +29,13 @@ class OtherPass:
     same_weights: bool | None
 
     @property
+    def is_no_rescoring(self) -> bool:
+        """Old log-probs that were not picked from a pass of their own, which could have had another context."""
+        sources = {call.source.place for call in self.update.calls if call.source}
+        is_samplers = self.policy.source is not None and self.policy.source.place in sources
+        return self.role == "old" and (is_samplers or not self.policy.scores)
+
+    @property
     def has_dropout(self) -> bool:
         return any(source and source.dropout for source in (self.policy.source, self.update.score.source))
 

@@ -69,7 +69,8 @@ def ratio_inverted(run: Run) -> Failed | Passed:
         "the ratio is old over new",
         "Replayed with a token made likelier, its ratio fell.",
         {"slope": response.slope},
-        at(run.typical.measured.places, ratio="upside down"),
+        at(run.typical.measured.places, ratio="upside down")
+        + at(run.typical.score.places, at="or this has the wrong sign"),
     )
 
 

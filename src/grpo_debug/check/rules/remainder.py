@@ -11,6 +11,7 @@ FAMILY = Family("Whatever is left")
 # The checks that give a misfit in each factor a name of its own.
 _NAMED_BY = {
     "reward": "",
+    "sampler": "degenerate-group",
     "reference": "token-shift not-a-logprob double-softmax dropout-active context-mismatch temperature-mismatch "
     "wrong-reference wrong-old-policy",
     "surrogate": "broken-clip ratio-not-exp ratio-inverted not-a-logprob sequence-ratio advantage-misaligned "
@@ -21,7 +22,8 @@ _NAMED_BY = {
     "stop-token-dropped retokenized not-a-logprob ratio-not-exp wrong-importance-weight old-logprob-attached "
     "sequence-ratio",
     "ratio": "ratio-not-exp ratio-inverted sequence-ratio wrong-importance-weight not-a-logprob old-logprob-attached",
-    "KL": "uneven-normalization kl-sign kl-to-old objective-sign not-a-logprob",
+    "KL": "double-softmax temperature-mismatch kl-no-effect non-finite "
+    "uneven-normalization kl-sign kl-to-old objective-sign not-a-logprob",
     "entropy": "objective-sign ratio-inverted ratio-not-exp not-a-logprob double-softmax",
 }
 

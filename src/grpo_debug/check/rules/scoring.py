@@ -34,6 +34,7 @@ def token_shift(run: Run) -> Failed | Passed:
             {**evidence, "shift": match.shift},
             at(match.score.places, sliced="these logits", at="are paired with the tokens here")
             + network(match.score.source, "the scoring pass"),
+            fix=None if shown[0].draws.autoregressive else "Store each action with the state that it was chosen in.",
             symptom_of=passes.by_accident(match),
         )
     if other := first(found for found in passes.other_passes(run) if found.likeness.kind == "shift"):
@@ -140,7 +141,7 @@ def context_mismatch(run: Run) -> Failed | Passed:
             symptom_of=passes.by_accident(match),
         )
     suspects = (found for found in passes.other_passes(run) if found.likeness.kind == "other" and not found.has_dropout)
-    if other := first(found for found in suspects if found.same_weights):
+    if other := first(found for found in suspects if found.same_weights and not found.is_no_rescoring):
         return Failed(
             f"the {other.role} pass sees another context than the policy's",
             f"On equal weights and the same tokens, their log-probs differ by up to {other.gap:.3g}.",
@@ -163,9 +164,6 @@ def _strays(run: Run) -> list[Strays]:
     )
     joined = [update for update in updates if update.join.sure[update.drawn].any()]
     require(joined, passes.UNJOINED)
-    require(
-        not any(map(endings.join_fell_short, joined)), "some tokens look drawn, and could not be joined with a draw"
-    )
     return [endings.strays(update) for update in joined]
 
 
@@ -234,7 +232,7 @@ def unsampled_token_trained(run: Run) -> Failed | Passed:
     if found := first(strays for strays in _strays(run) if strays.penalised):
         return Failed(
             "the KL term gives gradient to tokens that the policy did not draw",
-            f"The surrogate is masked, but the KL term reaches {found.penalised} tokens before or after the completions.",
+            f"The surrogate is masked, but the KL term reaches {found.penalised} tokens outside the completions.",
             {"penalised_tokens": found.penalised},
             at(found.update.penalties[0].places, averaged="no mask here", at="the KL term")
             + at(found.update.score.places, at="scored here"),
