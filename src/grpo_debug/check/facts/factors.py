@@ -66,9 +66,9 @@ def of_advantages(run: Run, audit: Audit) -> None:
 def _growing_groups(run: Run, audit: Audit) -> None:
     """Each sample's baseline may be taken before the rest of its group is in."""
     members = max(groups.of(run.rollouts[0]).by_prompt.values(), key=len, default=[])
-    sizes = sorted({len(sample.slot.pool.rewards) for sample in members if sample.slot.pool})
-    if len(sizes) > 2:
-        detail = f"one prompt's samples have baselines of their own, over {sizes[0]} to {sizes[-1]} rewards"
+    pools = {tuple(sorted(sample.slot.pool.rewards)) for sample in members if sample.slot.pool}
+    if len(pools) > 2 and max(map(len, pools)) == len(members):  # leaving one out would make them all smaller
+        detail = f"the {len(members)} samples of one prompt are measured against {len(pools)} different sets of rewards"
         where = at(members[0].slot.formula.places, baseline="the baseline", subtracted="is subtracted here")
         audit.misfits.append(Misfit("advantage", detail, 1.0, int(run.typical.trained.sum()), where))
 

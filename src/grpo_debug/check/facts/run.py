@@ -332,7 +332,7 @@ def _join_is_doubtful(update: Update) -> bool:
     differing = update.fresh[np.abs(update.drift[update.fresh]) > update.tolerance]
     odd = np.union1d(np.flatnonzero(update.trained & (join.draw == NONE)), differing)
     odd = odd[~join.exact[odd]]
-    spare = np.flatnonzero((draws.batch == update.batch) & ~draws.overridden) if len(odd) else odd
+    spare = np.flatnonzero(draws.batch == update.batch)
     if not len(differing):  # padding and tool text may well equal draws that other tokens account for
         spare = np.setdiff1d(spare, join.draw)
     return len(odd) > 0 and all(
