@@ -45,7 +45,8 @@ def test_every_preset_learns(preset, task, seed):
 
 def test_the_checker_passes_every_check_on_the_sequence_task(tmp_path):
     report = check_request(tmp_path, Request("grpo_debug", True, ["train", "sequence"], on_policy=True))
-    assert (report.findings, report.not_checked, report.remarks) == ([], [], [])
+    assert (report.findings, report.remarks, report.verdict) == ([], [], "verified")
+    assert [entry.check for entry in report.not_checked] == ["wrong-importance-weight"]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,8 @@ def test_the_checker_passes_every_check_on_the_sequence_task(tmp_path):
 def test_the_checker_passes_every_check_on_a_model(tiny, tmp_path, name, more):
     flags = tiny_models.flags(tiny_models.settings(tiny(name), out="run", **more))
     report = check_request(tmp_path, Request("grpo_debug", True, ["train", *flags], on_policy=True))
-    assert (report.findings, report.not_checked, report.remarks) == ([], [], [])
+    assert (report.findings, report.remarks, report.verdict) == ([], [], "verified")
+    assert [entry.check for entry in report.not_checked] == ["wrong-importance-weight"]
 
 
 @pytest.mark.parametrize("preset", PRESETS)

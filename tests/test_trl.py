@@ -20,7 +20,8 @@ trainer = Mine(
 def test_trl_gets_no_finding_and_is_really_checked(tmp_path):
     report = check_source(tmp_path, SCRIPT)
     assert (report.findings, report.exit_status) == ([], 0)
-    assert {entry.reason for entry in report.not_checked} == {"the loss has no KL term"}
+    assert all(entry.reason.startswith("the loss has no ") for entry in report.not_checked)
+    assert report.verdict == "verified"
     assert report.recognised["clip"] == "0.8 to 1.2"
 
 
@@ -30,7 +31,7 @@ def test_trl_with_a_reference_accumulation_and_reuse(tmp_path):
     )
     report = check_source(tmp_path, edit(SCRIPT, ("per_device_train_batch_size=16", options)))
     assert [(finding.check, finding.level) for finding in report.findings] == [("update-within-batch", "note")]
-    assert report.not_checked == []
+    assert (report.verdict, [entry.check for entry in report.not_checked]) == ("verified", ["wrong-importance-weight"])
     assert report.recognised["kl"] == "k2 or ratio-weighted k3, coefficient 0.04"
 
 

@@ -105,7 +105,7 @@ class Watch:
                 "`torch.compile` was turned off, as compiled code hides its operations. It ran eagerly."
             )
         if self._waited_for and self._seen > self._request.rollouts:
-            recording.remarks.append(f"Watched more than {self._request.rollouts} rollouts, as {self._waited_for}.")
+            recording.remarks.append(f"Watched {self._seen} rollouts, as {self._waited_for}.")
         return recording
 
     def note_crash(self, error: BaseException | None, where: Site | None = None) -> None:

@@ -39,7 +39,8 @@ class Meter:
         recording.places |= notes.places(reseeded=period.reseeded, cleared=period.cleared)
         recording.tie_tests += ties.tests(guards, period, notes)
         reached = {value.time for value in ancestors([backward.loss for backward in period.backwards], at_start)}
-        abandoned = Counter(site for time, site in period.scored.items() if time not in reached)
+        last = max((backward.time for backward in period.backwards), default=0)  # later scores are the next period's
+        abandoned = Counter(site for time, site in period.scored.items() if time < last and time not in reached)
         for batch in _batches(period.backwards, steps):
             try:
                 self._add_update(*batch, period.complete, abandoned)

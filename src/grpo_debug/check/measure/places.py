@@ -110,6 +110,7 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
         "clamp": first(following(found, ratios, "clamp")),
         "negation": first(reversed(following(found, found.scores, "neg"))),
         "probability_use": found.probability_use,
+        "normaliser": first(v for v in found.values if v.name == "logsumexp" and v.inputs[0].requires_grad),
         "cut": _cut(found),
         "shuffle": _lone_shuffle(found),
         **_on_advantages(found),

@@ -56,7 +56,9 @@ def note_terms(advantages: list[Advantage], slots: list[Slot]) -> Value | None:
     values = ancestors([a.rewards for a in advantages], lambda v: _enters(v) or not v.shape or _is_scored(v))
     if all(value.name in kinds.COPIES or not value.shape or not value.floating for value in values):
         return None
-    tables = [value for value in values if _enters(value) and value.floating and value.shape]
+    # A smaller table holds the terms' weights.
+    least = min(advantage.rewards.size for advantage in advantages)
+    tables = [value for value in values if _enters(value) and value.floating and value.shape and value.size >= least]
     terms: dict[object, dict[Value, Array]] = defaultdict(dict)  # with the entries of each value that belong to it
     for table in tables:
         for number, entries in enumerate(_columns(table, len(slots))):
@@ -87,6 +89,13 @@ def _is_order(value: Value) -> bool:
     return value.name in ("argsort", "nonzero", "flatnonzero") or (value.name in ("sort", "topk") and value.index == 1)
 
 
+def _selectors(values: list[Value]) -> Iterator[Value]:
+    """The masks that pick out entries, and so decide a shape."""
+    for value in values:
+        if value.name in ("getitem", "setitem", "masked_select", "index_put"):
+            yield from (p for p in value.inputs[1:] if str(getattr(p.data, "dtype", "")) == "torch.bool")
+
+
 def note_dependence(advantages: list[Advantage], slots: list[Slot], slot: Array, draw: Array) -> None:
     """Redraws some samples' tokens, and sees whose rewards change. The arrays have an entry for each token."""
     replay = Replay([a.rewards for a in advantages], lambda value: at_start(value) or not value.last_draw)
@@ -99,6 +108,7 @@ def note_dependence(advantages: list[Advantage], slots: list[Slot], slot: Array,
     generator = np.random.default_rng(0)
     # Rows that are sorted by their lengths, or filtered, must stay where they were.
     orders = {v: like(v, as_array(v.data)) for v in replay.values if _is_order(v) and v.data is not None}
+    orders |= {mask: torch.as_tensor(mask.data).cpu() for mask in _selectors(replay.values)}
 
     def changed(redrawn: Collection[int]) -> Array:
         overrides, numbers = dict(orders), draw[np.isin(slot, list(redrawn))]
@@ -135,14 +145,18 @@ def note_dependence(advantages: list[Advantage], slots: list[Slot], slot: Array,
 
 def graded_by_row(advantages: list[Advantage], notes: Notes) -> Iterator[Grading]:
     """For rewards that tensors compute from tables of ids: those rows, if shuffling them shuffles the rewards alike."""
+    tried: dict[Value, bool] = {}  # groups may share the column that they are taken from
     for advantage in advantages:
-        count = advantage.rewards.size
-        columns = [value for value in reversed(behind([advantage])) if value.shape == (count,) and value.floating]
-        for rewards in columns[:_MOST_COLUMNS] if count > 1 else ():
-            if tables := _rows_behind(rewards):
-                clues = [{str(n): [table[row]] for n, table in enumerate(tables)} for row in range(count)]
-                place, values = notes.place(rewards) or Place([]), as_array(rewards.data).tolist()
-                yield Grading(place, values, [rewards.time] * count, clues)
+        columns = [v for v in reversed(behind([advantage])) if len(v.shape) == 1 and v.size > 1 and v.floating]
+        for rewards in [column for column in columns if column.size >= advantage.rewards.size][:_MOST_COLUMNS]:
+            if rewards not in tried:
+                tables = _rows_behind(rewards)
+                tried[rewards] = bool(tables)
+                if tables:
+                    clues = [{str(n): [table[row]] for n, table in enumerate(tables)} for row in range(rewards.size)]
+                    place, values = notes.place(rewards) or Place([]), as_array(rewards.data).tolist()
+                    yield Grading(place, values, [rewards.time] * rewards.size, clues)
+            if tried[rewards]:
                 break
 
 
@@ -165,7 +179,7 @@ def _rows_behind(rewards: Value) -> list[Array]:
     tables = [
         v for v in replay.values if has_rows(v) and "int" in str(getattr(v.data, "dtype", "")) and len(v.shape) < 3
     ]
-    tables.sort(key=lambda value: -value.size)
+    tables.sort(key=lambda value: (-value.size, -value.time))
     follows = np.allclose(as_array(shuffled), as_array(rewards.data)[order], atol=SAME_NUMBER)
     return [plain(table.data).reshape(rewards.size, -1) for table in tables[:_MOST_COLUMNS]] if follows else []
 

@@ -33,7 +33,7 @@ def merge(reports: list[Report]) -> Report:
         ending=ending,
         findings=sorted(findings.values(), key=lambda finding: LEVELS.index(finding.level)),
         passed=passed,
-        evidence={check: judged[0].evidence[check] for check in passed},
+        evidence={check: words for check, words in judged[0].evidence.items() if check in passed},
         audit=_account(doubtful),
         lines=lines,
         not_checked=[NotChecked(check, reason) for check, reason in reasons.items() if check not in findings],

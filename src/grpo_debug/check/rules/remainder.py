@@ -16,13 +16,13 @@ _NAMED_BY = {
     "wrong-reference wrong-old-policy",
     "surrogate": "broken-clip ratio-not-exp ratio-inverted not-a-logprob sequence-ratio advantage-misaligned "
     "non-finite",
-    "advantage": "no-baseline advantage-misaligned advantage-scale wrong-grouping missing-epsilon "
+    "advantage": "degenerate-group no-baseline advantage-misaligned advantage-scale wrong-grouping missing-epsilon "
     "tied-group-noise broken-clip ratio-not-exp ratio-inverted not-a-logprob wrong-importance-weight non-finite",
     "averaging": "advantage-misaligned uneven-normalization unsampled-token-trained sampled-token-untrained "
     "stop-token-dropped retokenized not-a-logprob ratio-not-exp wrong-importance-weight old-logprob-attached "
     "sequence-ratio",
     "ratio": "ratio-not-exp ratio-inverted sequence-ratio wrong-importance-weight not-a-logprob old-logprob-attached",
-    "KL": "double-softmax temperature-mismatch kl-no-effect non-finite "
+    "KL": "degenerate-group double-softmax temperature-mismatch kl-no-effect non-finite "
     "uneven-normalization kl-sign kl-to-old objective-sign not-a-logprob",
     "entropy": "objective-sign ratio-inverted ratio-not-exp not-a-logprob double-softmax",
 }

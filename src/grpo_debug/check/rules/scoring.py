@@ -85,7 +85,8 @@ def not_a_logprob(run: Run) -> Failed | Passed:
             "no gradient flows through the scores' normalisation",
             "The real gradient raises each drawn token's logit, and lowers no other: it is that of raw logits.",
             {"misfit": measured.gradient.misfit},
-            at(score.places, softmax="normalised here", at="picked here"),
+            at(measured.places, normaliser="normalised here")
+            + at(score.places, softmax="normalised here", at="picked here"),
         )
     for other in passes.other_passes(run):
         theirs = first(other.policy.scores)
