@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint docs benchmark accuracy speed sweep cost reading
+.PHONY: demo test slow lint docs benchmark accuracy speed sweep cost reading
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -14,7 +14,10 @@ demo: $(READY)
 	$(BIN)/grpo-debug check --on-policy examples/buggy_grpo.py; test $$? -eq 1
 
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+slow: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

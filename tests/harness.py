@@ -121,6 +121,16 @@ def grade(case, folder, places=1):
     return {kind: sorted(checks) for kind, checks in flaws.items() if checks}
 
 
+def sampled(named, every):
+    """Parameters by name, of which one in `every` runs in `make test`, and the rest in `make slow`."""
+    import pytest
+
+    return [
+        pytest.param(*values, id=name, marks=[pytest.mark.slow] * bool(number % every))
+        for number, (name, values) in enumerate(named.items())
+    ]
+
+
 def run_command(folder, *args, **options):
     return subprocess.run([*COMMAND, *args], cwd=folder, capture_output=True, text=True, timeout=300, **options)
 

@@ -21,12 +21,14 @@ def episodes_in_lists():
 
 
 @pytest.mark.parametrize("case", episodes_in_lists(), ids=lambda case: case.name)
+@pytest.mark.slow
 def test_two_turns_that_pass_through_python_lists(case, tmp_path):
     is_per_token = "k1" in case.name  # such advantages cannot be verified
     assert grade(replace(case, verified=not is_per_token), tmp_path, 3) == {}
 
 
 @pytest.mark.parametrize(("name", "seed"), [("clean", 103), ("clean", 105), ("one-datum-per-turn", 310)])
+@pytest.mark.slow
 def test_turns_that_are_alike_by_chance_are_no_fault(name, seed, tmp_path):
     case = OTHER_STYLES[f"datums/{name}"]
     source = edit(case.source, ("manual_seed(7)", f"manual_seed({seed})"))

@@ -41,6 +41,7 @@ def test_only_a_first_drill_is_classic_and_a_seed_repeats(tmp_path):
     assert not any(check in written for check in bugs(tmp_path / "a"))
 
 
+@pytest.mark.slow
 def test_from_dealt_to_solved(tmp_path):
     drill("new", "d", "--bugs", "classic", "--seed", "1")
     grade = drill("grade", "d", "--format", "json", status=1)
@@ -94,6 +95,7 @@ def test_watching(tmp_path):
         assert watch.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_notebook_runs_and_is_graded(tmp_path):
     drill("new", "d", "--notebook", "--bugs", "missing-epsilon")
     path = tmp_path / "d/train.ipynb"
@@ -117,6 +119,7 @@ def test_the_clock_never_stops_anyone(tmp_path):
     assert "time is up, but carry on" in drill("hint", "d")
 
 
+@pytest.mark.slow
 def test_a_kit(tmp_path):
     drill("kit", "k", "--variants", "2", "--level", "easy", "--seed", "4")
     first, second = (Drill(tmp_path / f"k/variant-{number}/candidate") for number in (1, 2))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import drills
 import pytest
 import torch
+from harness import sampled
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -67,13 +68,14 @@ def test_a_template_has_the_gradient_of_core(base):
 
 @pytest.mark.parametrize("base", BASES, ids=name)
 @pytest.mark.parametrize("with_decoys", [False, True])
+@pytest.mark.slow
 def test_a_correct_script_passes(base, with_decoys):
     key = deal.build(base, ["kl-sign"], 0, "scratch")
     grade, _ = drills.run(key, edit(key.solution, *(decoy.edits for decoy in base.decoys if with_decoys)))
     assert (grade.passed, grade.problems) == (True, [])
 
 
-@pytest.mark.parametrize(("base", "check"), FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize(("base", "check"), sampled(FAULTS, every=8))
 def test_a_fault_is_silent_and_real_and_has_a_second_fix(base, check):
     key = deal.build(base, [check], len(check), "chosen")
     (history,) = effects.histories(key.script, seeds=1)

@@ -23,11 +23,12 @@ def test_every_topic_has_an_experiment_and_every_check_a_topic():
     assert {bug.topic for bug in BUGS.values()} <= set(TOPICS)
 
 
+@pytest.mark.parametrize("seeds", [1, pytest.param(5, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("topic", TOPICS)
-def test_every_claim_holds_on_five_seeds(topic):
-    lessons = [lesson.run(topic, seed) for seed in range(5)]
+def test_every_claim_holds(topic, seeds):
+    lessons = [lesson.run(topic, seed) for seed in range(seeds)]
     assert [(x.seed, claim) for x in lessons for claim, holds in x.claims.items() if not holds] == []
-    assert len({json.dumps(x.measurements, allow_nan=False) for x in lessons}) == 5
+    assert len({json.dumps(x.measurements, allow_nan=False) for x in lessons}) == seeds
 
     page = sheet.render(lessons[:1])
     for drawing in re.findall(r"<svg.*?</svg>|<math.*?</math>", page):

@@ -104,6 +104,7 @@ def test_row_order_and_padding(tiny):
     assert_same(gradient(replace(batch, tokens=junk).select(order), weights[order]), gradient(batch, weights))
 
 
+@pytest.mark.slow
 def test_one_process_against_two(tiny, tmp_path):
     runs = {
         "grpo": {"task": "sequence", "advantage_scale": "batch"},

@@ -127,6 +127,7 @@ def test_a_log_of_the_loss_alone_is_not_all_clear(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_a_healthy_run_of_our_trainer_gets_no_error(tmp_path, seed):
     preset = sorted(PRESETS)[seed % len(PRESETS)]
     train("sequence" if seed < 7 else "bandit", out=tmp_path / "run", seed=seed, preset=preset, epochs=1 + (seed > 13))

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import pytest
 from harness import ROOT, TORCHRUN, edit, run_command
 
 from grpo_debug.check.launch import processes
@@ -25,6 +26,7 @@ SAME_SEED = edit(
 OWN_SEEDS = edit(SAME_SEED, ("for _rollout", "torch.manual_seed(1 + torch.distributed.get_rank())\nfor _rollout"))
 
 
+@pytest.mark.slow
 def test_under_torchrun_ranks_that_draw_alike_are_found(tmp_path):
     (tmp_path / "train.py").write_text(SAME_SEED)
     command = [*TORCHRUN, "-m", "grpo_debug", "check", "--format", "json", "train.py"]

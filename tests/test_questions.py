@@ -178,6 +178,7 @@ PREDICTED = {
 
 
 @pytest.mark.parametrize("name", of_kind("predict"))
+@pytest.mark.slow
 def test_a_run_comes_out_as_its_explanation_says(name):
     assert all(PREDICTED[name](question) and question.shown_after for question in made(f"predict/{name}", 5))
 

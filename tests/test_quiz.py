@@ -193,6 +193,7 @@ def test_two_terminals_and_a_kill_lose_nothing():
     assert (stored().topics["a"].right, stored().topics["b"].right >= 10) == (60, True)
 
 
+@pytest.mark.slow
 def test_a_whole_round_in_a_terminal(tmp_path):
     screen = pexpect.spawn(
         COMMAND[0], [*COMMAND[1:], "round", "--seed", "3", "--bugs", "classic"], encoding="utf-8", timeout=120

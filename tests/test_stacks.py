@@ -69,6 +69,7 @@ def test_a_correct_loop_is_really_checked(tmp_path, tiny, edits):
         ("temperature-mismatch", [BFLOAT16, ("top_k=0", "top_k=0, temperature=0.7")]),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_in_it_is_found(tmp_path, tiny, check, edits):
     assert faults(check_source(tmp_path, edit(CHAT, *edits), args=[str(tiny("llama"))])) == [check]
 

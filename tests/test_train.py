@@ -36,6 +36,7 @@ def assert_same_run(first, second):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("task", ["bandit", "sequence"])
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
 def test_every_preset_learns(preset, task, seed):
     run = train(task, preset=preset, seed=seed)
     rewards = [row["reward"] for row in run.metrics]
@@ -52,6 +53,7 @@ def test_the_checker_passes_every_check_on_the_sequence_task(tmp_path):
 @pytest.mark.parametrize(
     ("name", "more"), [("wide", {}), ("llama", {"lora_rank": 2}), ("gpt2", {"micro_batch_tokens": 20})]
 )
+@pytest.mark.slow
 def test_the_checker_passes_every_check_on_a_model(tiny, tmp_path, name, more):
     flags = tiny_models.flags(tiny_models.settings(tiny(name), out="run", **more))
     report = check_request(tmp_path, Request("grpo_debug", True, ["train", *flags], on_policy=True))
@@ -60,6 +62,7 @@ def test_the_checker_passes_every_check_on_a_model(tiny, tmp_path, name, more):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
 def test_the_checker_finds_nothing_wrong_with_reused_rollouts(tmp_path, preset):
     flags = ["train", "sequence", "--preset", preset, "--epochs", "2", "--minibatches", "2"]
     report = check_request(tmp_path, Request("grpo_debug", True, flags))
@@ -125,6 +128,7 @@ train(**json.loads(sys.argv[1]))
 
 
 @pytest.mark.parametrize("kind", ["ppo", "lora", "first checkpoint"])
+@pytest.mark.slow
 def test_a_run_killed_mid_checkpoint_resumes_bit_for_bit(tiny, tmp_path, kind):
     (tmp_path / "dice.py").write_text("import random\ndef roll(prompts): return [random.random() for _ in prompts]\n")
     settings = {"steps": 7, "checkpoint_every": 2, "eval_every": 2, "epochs": 2, "minibatches": 2} | {
@@ -158,6 +162,7 @@ def test_a_failing_reward_loses_no_step(tiny, tmp_path):
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_reward_that_fails_on_another_rank_loses_no_step(tiny, tmp_path):
     (tmp_path / "flaky.py").write_text(
         "import os\n"

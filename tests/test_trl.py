@@ -69,6 +69,7 @@ def with_settings(settings):
     ],
     ids=lambda value: value.split("'")[1] if "loss_type" in value else "",
 )
+@pytest.mark.slow
 def test_each_loss_type_is_described(tmp_path, settings, ratio, clip, averaging, warnings):
     report = check_source(tmp_path, with_settings(f"{settings}, num_iterations=2"))
     assert [finding.check for finding in report.findings] == [*warnings, "update-within-batch"]

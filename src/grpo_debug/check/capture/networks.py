@@ -63,6 +63,7 @@ class NetworkPass:
     last_draw: int = 0
     module: int = 0
     resumes: bool = False
+    cut: Site | None = None
 
     def note_arguments(self, arguments: list[Any]) -> None:
         self.resumes = any(_returned_by.get(tensor) == self.module for tensor in _tensors(arguments))
@@ -70,6 +71,8 @@ class NetworkPass:
             value = self.tracker.peek(item) if isinstance(item, Tensor) else None
             if value is not None:
                 self.last_draw = max(self.last_draw, value.last_draw)
+                if value.name == "detach" and value.inputs[0].requires_grad and torch.is_grad_enabled():
+                    self.cut = value.site
                 if value.wide:
                     self.upstream = merge(self.upstream, value.source)
 
@@ -106,6 +109,7 @@ class NetworkPass:
                 self.dropout,
                 self.rounding,
                 self.resumes,
+                self.cut,
             )
             value.source = merge(own, self.upstream)
             value.exponentiated = bool(value.shape) and distributions.are_probabilities(tensor.detach())

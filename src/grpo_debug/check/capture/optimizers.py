@@ -104,6 +104,9 @@ class OptimizerWatch:
                 ascends=all(group.get("maximize", False) for group in groups),
                 repeated=frozenset(a for a, found in digests.items() if self._applied.get(a) == found),
                 created=self._created.get(optimizer),
+                passed_over=frozenset(
+                    a for a, p in self._book.trainable().items() if p.grad is not None and a not in held
+                ),
             )
             self._running = (optimizer, step, dict(self._book.version(held.values())))
         recorder.thread.paused += 1

@@ -34,6 +34,7 @@ class Source:
     dropout: Site | None = None
     rounding: float = 0.0  # the coarsest machine epsilon used in the pass
     resumes: bool = False  # it was given a state that the same module had returned
+    cut: Site | None = None  # where the script detached one of its activations
     time: int = field(default_factory=tick)
 
 
@@ -202,6 +203,7 @@ class Step:
     ascends: bool = False
     repeated: frozenset[int] = frozenset()  # parameters whose gradient the last step applied too
     created: Site | None = None
+    passed_over: frozenset[int] = frozenset()  # parameters with a gradient that this optimizer does not hold
     time: int = field(default_factory=tick)
 
 

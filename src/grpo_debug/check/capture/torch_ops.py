@@ -117,6 +117,8 @@ class TorchTap(TorchFunctionMode):
         tensors = _tensors(args, kwargs)
         if network.dropout is None and networks.drops_out(name, args, kwargs):
             network.dropout = sites.here()
+        if name == "detach" and args[0].grad_fn is not None and (site := sites.here()).library is None:
+            network.cut = site
         if tensors and name not in _SEEDS and name != "getitem" and self._tracker.are_all_strangers(tensors):
             return func(*args, **kwargs)  # nearly every operation leaves here, so it decides what checking costs
         weighted = any(isinstance(tensor, torch.nn.Parameter) for tensor in tensors)

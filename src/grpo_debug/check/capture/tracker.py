@@ -56,6 +56,7 @@ def merge(first: Source | None, second: Source | None) -> Source | None:
         inputs=first.inputs if first.inputs is not None else second.inputs,
         dropout=first.dropout or second.dropout,
         rounding=max(first.rounding, second.rounding),
+        cut=first.cut or second.cut,
         resumes=first.resumes or second.resumes,
     )
 

@@ -136,13 +136,29 @@ def _real_gradient(run: Run, audit: Audit) -> None:
             return
 
 
-def _step(run: Run, _: Audit) -> None:
+def _step(run: Run, audit: Audit) -> None:
     moved = [u for u in run.updates if u.has_signal and any(step.moved & step.with_gradient for step in u.policy_steps)]
     require(moved, "no step was seen to apply a gradient from the advantages")
     lost = [
         u for u in run.updates if u.has_signal and u.has_finite_gradients and u.measured.complete and not u.policy_steps
     ]
     require(not lost, f"the gradients of {len(lost)} updates were never applied")
+    held = frozenset().union(*(step.held for step in run.steps))
+    unheld = (frozenset().union(*(step.passed_over for step in run.steps)) - held) & run.typical.policy
+    if unheld:
+        reason = f"{len(unheld)} of the policy's parameters get a gradient that no optimizer applies"
+        audit.gaps.append(
+            Gap("step", reason, "Give them to the optimizer, or freeze them with `requires_grad_(False)`.")
+        )
+
+
+def _inside_network(run: Run, audit: Audit) -> None:
+    cuts = [score.source.cut for score in run.typical.measured.scores if score.source and score.source.cut]
+    for location in [location for cut in cuts for location in cut.user[:1]][:1]:
+        reason = (
+            f"line {location.line} detaches an activation of the scoring pass, which may cut off part of the gradient"
+        )
+        audit.gaps.append(Gap("gradient", reason, "Leave out that `detach()` for one check, to verify the rest."))
 
 
 _LINKS: list[tuple[str, Callable[[Run, Audit], None]]] = [
@@ -155,5 +171,6 @@ _LINKS: list[tuple[str, Callable[[Run, Audit], None]]] = [
     ("weights", factors.of_response),
     ("weights", other_terms.follow),
     ("gradient", _real_gradient),
+    ("gradient", _inside_network),
     ("step", _step),
 ]

@@ -83,7 +83,7 @@ class Meter:
 
     def _step(self, step: tape.Step) -> Step:
         held, with_gradient, moved = frozenset(step.held), frozenset(step.with_gradient), frozenset(step.moved)
-        facts = step.repeated, step.learning_rate, step.ascends, self.notes.place(step.created)
+        facts = step.repeated, step.learning_rate, step.ascends, self.notes.place(step.created), step.passed_over
         return Step(self.notes.at(step.site), step.time, held, with_gradient, moved, *facts)
 
     def add_gradings(self) -> None:

@@ -63,6 +63,13 @@ class Notes:
             inputs = plain(source.inputs) if source.inputs is not None and source.inputs.numel() else None
             weights, dropout = self.weights(source.weights), self.place(source.dropout)
             self._passes[key] = Pass(
-                weights, self.at(source.site), inputs, dropout, source.rounding, source.time, source.resumes
+                weights,
+                self.at(source.site),
+                inputs,
+                dropout,
+                source.rounding,
+                source.time,
+                source.resumes,
+                self.place(source.cut),
             )
         return self._passes[key]

@@ -79,6 +79,7 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
     factors = [(value, parent) for value, parent, is_mask in weighings if not is_mask]
     factors.sort(key=lambda pair: not np.ptp(as_array(pair[1].data)))  # those that vary come first
     ratios = [ratio.result for ratio in found.ratios]
+    scorers = {line(v.site) for v in found.scored if any(parent.name == "logsumexp" for parent in v.inputs)}
     averages = [value for value in following(found, found.scores, "mean", "sum") if value.time <= loss.time]
     return {
         "loss": loss,
@@ -110,7 +111,9 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
         "clamp": first(following(found, ratios, "clamp")),
         "negation": first(reversed(following(found, found.scores, "neg"))),
         "probability_use": found.probability_use,
-        "normaliser": first(v for v in found.values if v.name == "logsumexp" and v.inputs[0].requires_grad),
+        "normaliser": first(
+            v for v in found.values if v.name == "logsumexp" and not v.requires_grad and line(v.site) in scorers
+        ),
         "cut": _cut(found),
         "shuffle": _lone_shuffle(found),
         **_on_advantages(found),

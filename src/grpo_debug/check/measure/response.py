@@ -35,6 +35,10 @@ def measure(probe: Probe, guards: list[Value]) -> Response:
     start = probe.live_log_ratio
     above, below = (curve.weights(dict.fromkeys(SIGNS, start + step)) for step in (_STEP, -_STEP))
     slopes = {sign: np.log(above[sign] / below[sign]) / (2 * _STEP) for sign in SIGNS}
+    if not any(np.isfinite(found).any() for found in slopes.values()):  # it is cut off right at the start, on one side
+        at_start = curve.weights(dict.fromkeys(SIGNS, start))
+        side, step = (above, _STEP) if any(map(_alive, above.values())) else (below, -_STEP)
+        slopes = {sign: np.log(side[sign] / at_start[sign]) / step for sign in SIGNS}
     live = {sign: found[np.isfinite(found)] for sign, found in slopes.items() if np.isfinite(found).any()}
     if not live:
         raise UnknownError("the gradient does not vary smoothly with the ratio")

@@ -11,7 +11,7 @@ import torch
 from grpo_debug.check.capture import kinds
 from grpo_debug.check.capture.grades import Clue, GradeBook, Line
 from grpo_debug.check.capture.tape import Value, ancestors
-from grpo_debug.check.measure.advantages import FROM_LISTS, Advantage
+from grpo_debug.check.measure.advantages import FROM_LISTS, Advantage, operands
 from grpo_debug.check.measure.notes import Notes, plain
 from grpo_debug.check.measure.replay import Replay, as_array, at_start, like
 from grpo_debug.check.measure.slots import spread_over
@@ -51,10 +51,29 @@ def _columns(table: Value, samples: int) -> list[Array]:
     return [np.broadcast_to(one if table.shape[1] == count else one[:, None], table.shape) for one in np.eye(count)]
 
 
+def _unshifted(rewards: Value) -> Value:
+    """Before one of each group's own was taken off them all, as is done to make ties exact."""
+    value = rewards
+    while value.name in kinds.COPIES | {"where", "masked_fill", "nan_to_num"} and (
+        parents := [parent for parent in value.inputs if parent.floating and parent.shape == value.shape]
+    ):
+        value = parents[0]
+    pair = operands(value) if value.name == "sub" else None
+    is_shift = (
+        pair
+        and pair[0].shape == value.shape
+        and pair[1].size < value.size
+        and pair[0] in ancestors([pair[1]], at_start)
+    )
+    return pair[0] if pair and is_shift else rewards
+
+
 def note_terms(advantages: list[Advantage], slots: list[Slot]) -> Value | None:
     """Splits rewards that are weighted sums. Returns the write of a reward that never arrives, if there is one."""
-    values = ancestors([a.rewards for a in advantages], lambda v: _enters(v) or not v.shape or _is_scored(v))
-    if all(value.name in kinds.COPIES or not value.shape or not value.floating for value in values):
+    whole = [_unshifted(advantage.rewards) for advantage in advantages]
+    values = ancestors(whole, lambda v: _enters(v) or not v.shape or _is_scored(v))
+    is_plain = all(value.name in kinds.COPIES or not value.shape or not value.floating for value in values)
+    if is_plain and whole == [advantage.rewards for advantage in advantages]:
         return None
     # A smaller table holds the terms' weights.
     least = min(advantage.rewards.size for advantage in advantages)
@@ -66,12 +85,12 @@ def note_terms(advantages: list[Advantage], slots: list[Slot]) -> Value | None:
     writes = [value for value in values if value.name == "setitem" and value.op and value.floating]
     written = {v: part for v in writes if v.op and isinstance(part := v.op.args[-1], Value) and part.graded}
     terms["written"] = dict.fromkeys(written.values(), np.ones(()))
-    replay = Replay([advantage.rewards for advantage in advantages], lambda value: _enters(value) or bool(value.graded))
+    replay = Replay(whole, lambda value: _enters(value) or bool(value.graded))
     silent = {value: like(value, 0.0) for term in terms.values() for value in term}
 
     def read(overrides: Mapping[Value, object]) -> Array:
         trial = replay.run({**silent, **overrides})
-        return np.concatenate([spread_over(advantage, trial[advantage.rewards]) for advantage in advantages])
+        return np.concatenate([spread_over(a, trial[own]) for a, own in zip(advantages, whole, strict=True)])
 
     erased = None
     for name, term in list(terms.items())[: _MOST_TERMS + 1] if silent else ():

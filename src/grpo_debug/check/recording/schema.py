@@ -86,6 +86,7 @@ class Pass:
     rounding: float  # the coarsest machine epsilon in it
     time: int
     resumes: bool = False  # it was given a state that the same module had returned
+    cut: Place | None = None  # where the script detached one of its activations
 
 
 @dataclass(eq=False)
@@ -316,6 +317,7 @@ class Step:
     learning_rate: float | None
     ascends: bool
     created: Place | None
+    passed_over: frozenset[int] = frozenset()  # parameters with a gradient that this optimizer does not hold
 
 
 @dataclass(eq=False)

@@ -204,6 +204,8 @@ def wrong_old_policy(run: Run) -> Failed | Passed:
     for update, ratio in updates:
         foreign = _drew_none(update, ratio.old.source) and update in run.leading
         gap = float(np.nanmax(np.abs(update.drift - update.log_ratio)[update.drawn]))
+        if np.isnan(gap):  # the weights are ruined already
+            continue
         is_false = not surrogate.ratio_is_true(update) and not _is_decoupled(update)
         # Where the passes agree, a ratio that is not theirs has another denominator, such as another row's.
         if update in unexplained or (
