@@ -35,10 +35,10 @@ def test_a_fault_that_is_ignored_is_not_verified(tmp_path):
 @pytest.mark.parametrize(
     ("change", "link"),
     [
-        (("(policy.parameters(), lr", "(list(policy.parameters())[:1], lr"), "step"),
+        (("        norm = nn", "        policy.head.zero_grad()\n        norm = nn"), "step"),
         (("optimizer.zero_grad()", "optimizer.zero_grad(); other = policy(ids[:1]).square().mean()"), "gradient"),
     ],
-    ids=["parameters that no optimizer holds", "a second loss"],
+    ids=["gradients changed before the step", "a second loss"],
 )
 def test_a_link_that_is_missing_is_named(tmp_path, change, link):
     source = edit(
@@ -46,5 +46,5 @@ def test_a_link_that_is_missing_is_named(tmp_path, change, link):
         change,
         ("loss.backward()", "(loss + other).backward(retain_graph=True)" if link == "gradient" else "loss.backward()"),
     )
-    report = check_source(tmp_path, source.replace("optimizer.zero_grad()", "policy.zero_grad()"))
+    report = check_source(tmp_path, source)
     assert (report.verdict, [gap.link for gap in report.gaps]) == ("unverified", [link])

@@ -33,6 +33,17 @@ def _tensors(items: Any) -> Iterator[Tensor]:
             yield from _tensors([*item[:1], *item[1:][-1:]])
 
 
+def _graph(tensor: Tensor) -> set[object]:
+    """The autograd nodes behind it."""
+    found: set[object] = set()
+    pending = [tensor.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
 def drops_out(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if name in kinds.DROPOUTS:
         training = argument(args, kwargs, 2, "training", kwargs.get("train", True))
@@ -64,6 +75,8 @@ class NetworkPass:
     module: int = 0
     resumes: bool = False
     cut: Site | None = None
+    detached: list[Tensor] = field(default_factory=list)  # activations that the script cut off from their graph
+    fed_detached: set[object] = field(default_factory=set)  # the graph's nodes where those met weights
 
     def note_arguments(self, arguments: list[Any]) -> None:
         self.resumes = any(_returned_by.get(tensor) == self.module for tensor in _tensors(arguments))
@@ -73,6 +86,7 @@ class NetworkPass:
                 self.last_draw = max(self.last_draw, value.last_draw)
                 if value.name == "detach" and value.inputs[0].requires_grad and torch.is_grad_enabled():
                     self.cut = value.site
+                    self.detached.append(item)
                 if value.wide:
                     self.upstream = merge(self.upstream, value.source)
 
@@ -85,6 +99,8 @@ class NetworkPass:
                 self.inputs = tensor.detach().clone()
         if isinstance(result, Tensor):
             self.rounding = max(self.rounding, _ROUNDING.get(result.dtype, 0.0))
+        if any(tensor is cut for tensor in tensors for cut in self.detached):
+            self.fed_detached.update(part.grad_fn for part in _tensors([result]) if part.grad_fn)
 
     def _is_better_input(self, tensor: Tensor) -> bool:
         if tensor.is_floating_point():
@@ -110,6 +126,7 @@ class NetworkPass:
                 self.rounding,
                 self.resumes,
                 self.cut,
+                bool(self.fed_detached) and not self.fed_detached.isdisjoint(_graph(tensor)),
             )
             value.source = merge(own, self.upstream)
             value.exponentiated = bool(value.shape) and distributions.are_probabilities(tensor.detach())

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -19,12 +20,26 @@ from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Backward, GradientClip, Step, Value
 from grpo_debug.check.capture.tracker import is_plain, leaves
 from grpo_debug.check.capture.weights import digest, sample, samples
+from grpo_debug.check.recording.schema import Array
+
+_ROUNDINGS = 16  # that rescaling a gradient may add up to
 
 
 def _gradient_digests(parameters: dict[int, Tensor]) -> dict[int, int]:
     """Of the parameters that hold a gradient other than zero."""
-    sampled = samples({address: p.grad for address, p in parameters.items() if p.grad is not None})
-    return {address: digest(entries) for address, entries in sampled.items() if bool(entries.any())}
+    return {address: digest(entries) for address, entries in _gradient_samples(parameters).items() if entries.any()}
+
+
+def _gradient_samples(parameters: dict[int, Tensor]) -> dict[int, Array]:
+    return samples({address: p.grad for address, p in parameters.items() if p.grad is not None})
+
+
+def _is_rescaled(before: dict[int, Array], after: dict[int, Array], rounding: float) -> bool:
+    """Whether one factor, not below 0, turns the first gradients into the second. One that is gone counts as 0."""
+    pairs = [(old, after.get(address, old * 0)) for address, old in before.items()]
+    factor = sum(float(old @ new) for old, new in pairs) / (sum(float(old @ old) for old, _ in pairs) or 1.0)
+    off = sum(float(np.square(new - factor * old).sum()) for old, new in pairs)
+    return not (factor < 0 or off > rounding**2 * sum(float(new @ new) for _, new in pairs))
 
 
 class OptimizerWatch:
@@ -39,6 +54,8 @@ class OptimizerWatch:
         self._ascent = 0.0
         self._pending = False  # a backward pass that no step has followed
         self._dropped = False
+        self._computed: dict[int, Array] = {}  # gradients as the last backward pass, or clip, left them
+        self._altered = False
 
     def created(self, optimizer: Optimizer) -> None:
         self._created[optimizer] = sites.here()
@@ -67,7 +84,14 @@ class OptimizerWatch:
             finite = not totals or bool(torch.stack([total.to(totals[0].device) for total in totals]).isfinite().all())
             for event in events:
                 event.finite_gradients = finite
+            self._computed = _gradient_samples(self._book.trainable()) if accumulates and finite else {}
+            self._altered = False
         return result
+
+    def _were_altered(self, parameters: dict[int, Tensor]) -> bool:
+        before = {address: entries for address, entries in self._computed.items() if address in parameters}
+        rounding = _ROUNDINGS * max((torch.finfo(parameters[address].dtype).eps for address in before), default=0)
+        return self._altered or not _is_rescaled(before, _gradient_samples(parameters), rounding)
 
     def _still_applied(self) -> frozenset[int]:
         held = {address: p for address in self._applied if (p := self._book.at(address)) is not None}
@@ -104,10 +128,13 @@ class OptimizerWatch:
                 ascends=all(group.get("maximize", False) for group in groups),
                 repeated=frozenset(a for a, found in digests.items() if self._applied.get(a) == found),
                 created=self._created.get(optimizer),
-                passed_over=frozenset(
-                    a for a, p in self._book.trainable().items() if p.grad is not None and a not in held
-                ),
+                altered=self._were_altered(held),
+                starts_afresh=not optimizer.state,
             )
+            computed = {a: p.grad for a, p in self._book.trainable().items() if p.grad is not None}
+            if passed_over := frozenset(computed.keys() - held.keys()):
+                step.passed_over = passed_over
+                step.sizes = {a: float(np.square(sample(g).numpy()).mean()) * g.numel() for a, g in computed.items()}
             self._running = (optimizer, step, dict(self._book.version(held.values())))
         recorder.thread.paused += 1
 
@@ -122,6 +149,8 @@ class OptimizerWatch:
             step.moved = {a for a, found in self._book.version(held.values()).items() if found != before.get(a)}
             self._applied.update(_gradient_digests(held))
             self._pending = False
+            self._computed = {address: left for address, left in self._computed.items() if address not in held}
+            step.starts_afresh &= any(optimizer.state.values())
             self._recorder.note_step(step)
         return None
 
@@ -175,10 +204,15 @@ class OptimizerWatch:
             listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
             with recorder.quietly():
                 limit = float(argument(args, kwargs, 0, "max_norm", kwargs.get("clip_value")))
-                held = frozenset(parameter.data_ptr() for parameter in listed)
+                held = {parameter.data_ptr(): parameter for parameter in listed}
+                self._altered = self._were_altered(held)
                 if math.isfinite(limit):  # an infinite limit only measures the norm
-                    recorder.period.clips.append(GradientClip(sites.here(), limit, held))
+                    recorder.period.clips.append(GradientClip(sites.here(), limit, frozenset(held)))
             with recorder.pause():
-                return clip(listed, *args, **kwargs)
+                result = clip(listed, *args, **kwargs)
+            with recorder.quietly():
+                clipped = {parameter.data_ptr(): parameter for parameter in listed}
+                self._computed |= _gradient_samples({a: p for a, p in clipped.items() if a in self._computed})
+            return result
 
         return watched

@@ -35,6 +35,7 @@ class Source:
     rounding: float = 0.0  # the coarsest machine epsilon used in the pass
     resumes: bool = False  # it was given a state that the same module had returned
     cut: Site | None = None  # where the script detached one of its activations
+    severed: bool = False  # and this output was computed from what it detached
     time: int = field(default_factory=tick)
 
 
@@ -204,6 +205,9 @@ class Step:
     repeated: frozenset[int] = frozenset()  # parameters whose gradient the last step applied too
     created: Site | None = None
     passed_over: frozenset[int] = frozenset()  # parameters with a gradient that this optimizer does not hold
+    sizes: dict[int, float] = field(default_factory=dict)  # if there are any: every gradient's squared norm
+    altered: bool = False  # since the backward pass, its gradients were changed by more than one common factor
+    starts_afresh: bool = False  # the optimizer keeps a state, and had none yet
     time: int = field(default_factory=tick)
 
 

@@ -89,7 +89,11 @@ class TorchTap(TorchFunctionMode):
             )
             in_place = bool(args)
         if thread.network is not None:
-            return self._in_network(thread.network, func, name, in_place, args, kwargs)
+            result = self._in_network(thread.network, func, name, in_place, args, kwargs)
+            if name == "detach" and args[0].grad_fn is not None and (site := sites.here()).library is None:
+                thread.network.cut = site
+                thread.network.detached.append(result)
+            return result
         if (in_place or name == "set_data") and self._optimizers.writes_weights(args[0] if args else None):
             return self._optimizers.write(func, args, kwargs)
         if name.startswith("set_") or _inside_custom_function():
@@ -117,8 +121,6 @@ class TorchTap(TorchFunctionMode):
         tensors = _tensors(args, kwargs)
         if network.dropout is None and networks.drops_out(name, args, kwargs):
             network.dropout = sites.here()
-        if name == "detach" and args[0].grad_fn is not None and (site := sites.here()).library is None:
-            network.cut = site
         if tensors and name not in _SEEDS and name != "getitem" and self._tracker.are_all_strangers(tensors):
             return func(*args, **kwargs)  # nearly every operation leaves here, so it decides what checking costs
         weighted = any(isinstance(tensor, torch.nn.Parameter) for tensor in tensors)

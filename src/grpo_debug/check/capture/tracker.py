@@ -57,6 +57,7 @@ def merge(first: Source | None, second: Source | None) -> Source | None:
         dropout=first.dropout or second.dropout,
         rounding=max(first.rounding, second.rounding),
         cut=first.cut or second.cut,
+        severed=first.severed or second.severed,
         resumes=first.resumes or second.resumes,
     )
 

@@ -14,7 +14,7 @@ from grpo_debug.check.facts.ledger import Audit, Misfit
 from grpo_debug.check.facts.memory import remembered
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.model import Gap
-from grpo_debug.check.recording.schema import at, excuse, require
+from grpo_debug.check.recording.schema import Step, at, excuse, require
 
 _REAL_GRADIENT = 1e-4  # float32's share of a misfit, with room for a long sum; lower precision adds its own
 _NO_CHANCE = 2.7  # a Kolmogorov statistic that true noise exceeds once in a million
@@ -143,21 +143,40 @@ def _step(run: Run, audit: Audit) -> None:
         u for u in run.updates if u.has_signal and u.has_finite_gradients and u.measured.complete and not u.policy_steps
     ]
     require(not lost, f"the gradients of {len(lost)} updates were never applied")
-    held = frozenset().union(*(step.held for step in run.steps))
-    unheld = (frozenset().union(*(step.passed_over for step in run.steps)) - held) & run.typical.policy
-    if unheld:
-        reason = f"{len(unheld)} of the policy's parameters get a gradient that no optimizer applies"
-        audit.gaps.append(
-            Gap("step", reason, "Give them to the optimizer, or freeze them with `requires_grad_(False)`.")
-        )
+    steps = [step for update in moved for step in update.policy_steps]
+    if any(step.altered for step in steps) and run.recording.processes == 1:  # processes may average theirs by hand
+        reason = "between the backward pass and the step, the gradients were changed by more than a common factor"
+        audit.gaps.append(Gap("step", reason, "Leave them as they are for one check, or clip with torch's functions."))
+    _unheld_parameters(run, steps, audit)
+    openers = [step for rollout in run.rollouts for update in rollout.updates[:1] for step in update.policy_steps[:1]]
+    if len(openers) > 2 and all(step.starts_afresh and step.with_gradient for step in openers):
+        detail = f"the optimizer had no state at the start of each of {len(openers)} rollouts, so its moments are lost"
+        where = [(openers[-1].created, "this optimizer"), (openers[-1].place, "steps here")]
+        audit.misfits.append(Misfit("step", detail, None, audit.tokens, where))
+
+
+def _unheld_parameters(run: Run, steps: list[Step], audit: Audit) -> None:
+    held, policy, first = frozenset().union(*(step.held for step in run.steps)), run.typical.policy, steps[0]
+    unheld = (frozenset().union(*(step.passed_over for step in run.steps)) - held) & policy
+    if not unheld:
+        return
+    detail = f"{len(unheld)} of the policy's {len(policy)} parameter tensors get a gradient that no optimizer applies"
+    if lost := sum(first.sizes.get(address, 0.0) for address in unheld):
+        share = np.sqrt(lost / sum(first.sizes.get(address, 0.0) for address in policy))
+        where = [(first.created, "this optimizer"), (first.place, "steps here")]
+        audit.misfits.append(Misfit("step", detail, float(share), audit.tokens, where))
+    else:
+        audit.gaps.append(Gap("step", detail, "Give them to the optimizer, or freeze them."))
 
 
 def _inside_network(run: Run, audit: Audit) -> None:
-    cuts = [score.source.cut for score in run.typical.measured.scores if score.source and score.source.cut]
-    for location in [location for cut in cuts for location in cut.user[:1]][:1]:
-        reason = (
-            f"line {location.line} detaches an activation of the scoring pass, which may cut off part of the gradient"
-        )
+    sources = [score.source for score in run.typical.measured.scores if score.source and score.source.cut]
+    if severed := next((source for source in sources if source.severed), None):
+        detail = "the logits are computed from a detached activation, so no gradient reaches what came before it"
+        where = [(severed.cut, "detached here"), (severed.place, "the scoring pass")]
+        audit.misfits.append(Misfit("backward pass", detail, None, audit.tokens, where))
+    elif lines := [location.line for source in sources if source.cut for location in source.cut.user[:1]]:
+        reason = f"line {lines[0]} detaches an activation of the scoring pass, which may cut off part of the gradient"
         audit.gaps.append(Gap("gradient", reason, "Leave out that `detach()` for one check, to verify the rest."))
 
 

@@ -133,6 +133,7 @@ def of_averaging(run: Run, audit: Audit) -> None:
                 odd_loss=ODD,
                 odd_score=ODD,
                 odd_ratio=ODD,
+                odd_advantage=ODD,
                 factor_applied="weighted here",
                 factor="by this",
             )
@@ -170,6 +171,7 @@ def of_response(run: Run, audit: Audit) -> None:
         detail = f"a token's weight grows as its ratio to the power of {run.response.slope:.3g}, and not of 1"
         where = at(
             measured.places,
+            product_again="multiplied by it again",
             odd_ratio=ODD,
             odd_loss=ODD,
             ratio="the ratio",
@@ -177,6 +179,13 @@ def of_response(run: Run, audit: Audit) -> None:
             product="applied here",
         )
         audit.misfit("ratio", detail, measured.weight, measured.idle, where)
+    elif has_ratio and not family and _is_plain_curve(run):
+        measured = run.typical.measured
+        detail = "replayed over a range of ratios, a token's weight follows no known clip, cap or soft gate"
+        where = at(
+            measured.places, odd_ratio=ODD, odd_loss=ODD, product="applied here", clamp="the clamp", ratio="the ratio"
+        )
+        audit.misfit("surrogate", detail, measured.weight, measured.idle, where)
     require(family or not has_ratio, "a token's weight follows its ratio in a way that we do not know")
     for update in run.updates:
         measured = update.measured
@@ -206,6 +215,13 @@ def of_response(run: Run, audit: Audit) -> None:
             )
         require(residual < SAME_WEIGHT, "the tokens' real weights are not those that the loss gives when it is probed")
         audit.residual = max(audit.residual, residual)
+
+
+def _is_plain_curve(run: Run) -> bool:
+    """One curve holds for every token. Masks, branches and cuts that vary by token would blur what was measured."""
+    response, measured = run.response, run.typical.measured
+    is_blurred = response.cuts or response.pooled or response.branched or measured.selection
+    return bool(response.curve) and not is_blurred and measured.correction is None
 
 
 def _responding(update: Update, family: surrogate.Surrogate, pooled: bool, real: Array, at_one: Array) -> Array:

@@ -17,7 +17,7 @@ ODD = "an unusual step"
 class Misfit:
     factor: str
     detail: str
-    share: float  # of the gradient, in the first update that shows it
+    share: float | None  # of the gradient, in the first update that shows it; None if it could not be measured
     tokens: int
     places: Where
 

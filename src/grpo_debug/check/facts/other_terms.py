@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from grpo_debug.check.facts import agreement, averaging, surrogate
-from grpo_debug.check.facts.ledger import ODD, Audit
+from grpo_debug.check.facts.ledger import ODD, Audit, Misfit
 from grpo_debug.check.facts.run import Run, Update
 from grpo_debug.check.facts.surrogate import SAME_WEIGHT
 from grpo_debug.check.recording.schema import (
@@ -31,6 +31,12 @@ _UNKNOWN = "a term beside the surrogate gives the tokens weights that no KL or e
 
 def follow(run: Run, audit: Audit) -> None:
     for update in run.updates:
+        measured = update.measured
+        if "weighted_distance" in measured.places:
+            detail = "it is multiplied by the advantage, so it pulls towards the reference or pushes away by the reward"
+            where = at(measured.places, weighted_distance="multiplied here")
+            audit.misfits.append(Misfit("KL", detail, None, int(update.trained.sum()), where))
+            return
         for penalty in update.penalties:
             _reference(update, penalty, audit)
         if any(misfit.factor == "reference" for misfit in audit.misfits):
@@ -105,6 +111,7 @@ def _after_penalty(update: Update, penalty: Penalty, audit: Audit) -> Array:
             "odd_kl" in measured.places or np.allclose(rest, stiffness * np.median(rest[reached] / stiffness[reached]))
         )
         and not _is_bonus(update, rest)
+        and "bare_term" not in measured.places
     ):
         return misfit("it pulls on the tokens even where the policy equals the reference")
     is_clamped = np.abs(np.nan_to_num(penalty.log_ratio)) > _UNCLAMPED
@@ -162,9 +169,11 @@ def _bonus(update: Update, rest: Array, audit: Audit) -> None:
             at(measured.places, odd_advantage="changed here"),
         )
         return
-    if not is_in_advantage and _is_bonus(update, -rest):
+    if not is_in_advantage and (_is_bonus(update, -rest) or ("bare_term" in measured.places and (sizes > 0).all())):
         detail = f"whatever its reward, each drawn token is made likelier, as by an advantage of {np.median(sizes):.2g}"
-        where = at(measured.places, odd_score=ODD, added="a term joins here", loss="the loss")
+        where = at(
+            measured.places, bare_term="a term joins here", odd_score=ODD, added="a term joins here", loss="the loss"
+        )
         audit.misfit("entropy", detail, measured.weight, measured.weight - rest, where)
         return
     require(_is_bonus(update, rest), "tokens have weights even with every advantage at 0")

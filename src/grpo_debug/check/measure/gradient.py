@@ -25,6 +25,7 @@ from grpo_debug.check.recording.schema import Array, Gradient, Score, UnknownErr
 
 _EXACT = 1e-5  # a misfit that float32's rounding accounts for, so that no further term is looked for
 _MOSTLY_RAW = 0.5  # a KL term on the same logits adds its own part to the sums
+_CANCELLED = 1e-3  # the weights of a group that is drawn from one row sum to about 0
 _FORMS = ("exact", "exact, reversed")
 
 
@@ -117,7 +118,8 @@ def _by_tables(tables: list[_Output], sharpness: float) -> Gradient:
     real, p = real / sharpness, np.exp(logp)
     expected = p * picked.sum(-1, keepdims=True) - picked
     # Whatever is computed from a softmax gives each row's logits gradients that sum to 0.
-    is_raw = picked.any() and _misfit(real.sum(-1), -picked.sum(-1)) < _MOSTLY_RAW
+    can_tell = np.linalg.norm(picked.sum(-1)) > _CANCELLED * np.linalg.norm(picked)
+    is_raw = can_tell and _misfit(real.sum(-1), -picked.sum(-1)) < _MOSTLY_RAW
     best = Gradient(_misfit(real, expected), unnormalised=bool(is_raw))
     if best.misfit < _EXACT or not np.isfinite(best.misfit):
         return best

@@ -84,7 +84,8 @@ class Meter:
     def _step(self, step: tape.Step) -> Step:
         held, with_gradient, moved = frozenset(step.held), frozenset(step.with_gradient), frozenset(step.moved)
         facts = step.repeated, step.learning_rate, step.ascends, self.notes.place(step.created), step.passed_over
-        return Step(self.notes.at(step.site), step.time, held, with_gradient, moved, *facts)
+        further = step.sizes, step.altered, step.starts_afresh
+        return Step(self.notes.at(step.site), step.time, held, with_gradient, moved, *facts, *further)
 
     def add_gradings(self) -> None:
         slots = {slot.first or slot for update in self._recording.updates for slot in update.slots}

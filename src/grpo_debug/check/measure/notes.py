@@ -35,7 +35,7 @@ class Notes:
 
     def __init__(self, book: WeightBook) -> None:
         self._book = book
-        self._passes: dict[tuple[int, int, bool], Pass] = {}
+        self._passes: dict[tuple[int, int, bool, bool], Pass] = {}
         self._weights: dict[int, tuple[tape.Weights, Weights]] = {}
         self.known: dict[Site, Place] = {}
 
@@ -58,7 +58,12 @@ class Notes:
     def source(self, source: Source | None) -> Pass | None:
         if source is None:
             return None
-        key = source.time, len(source.weights), source.dropout is None  # merged sources share their time
+        key = (
+            source.time,
+            len(source.weights),
+            source.dropout is None,
+            source.severed,
+        )  # merged sources share their time
         if key not in self._passes:
             inputs = plain(source.inputs) if source.inputs is not None and source.inputs.numel() else None
             weights, dropout = self.weights(source.weights), self.place(source.dropout)
@@ -71,5 +76,6 @@ class Notes:
                 source.time,
                 source.resumes,
                 self.place(source.cut),
+                source.severed,
             )
         return self._passes[key]

@@ -14,6 +14,7 @@ from grpo_debug.check.measure.replay import as_array
 from grpo_debug.check.measure.structure import Structure
 
 _WEIGHINGS = ("mul", "div", "where", "masked_fill", "getitem", "masked_select", "einsum", "dot")
+_KEEP_LOGITS = kinds.COPIES | kinds.MIXERS | kinds.PICKS | {"network", "mul", "div", "exp", "log"}
 
 
 def line(site: Site | None) -> object:
@@ -32,6 +33,29 @@ def before(value: Value, site: Site | None) -> Value | None:
 def on_the_way(value: Value, names: Collection[str]) -> Value | None:
     """The first operation of one of these kinds between the network and `value`."""
     return first(step for step in reversed(distributions.chain(value)) if step.name in names)
+
+
+def reshaping(value: Value) -> Value | None:
+    """The first step between the network and `value` that neither moves, scales nor normalises the logits."""
+    steps = (step for step in reversed(distributions.chain(value)) if step.op and step.wide)
+    return first(step for step in steps if step.name not in _KEEP_LOGITS and not _normalises(step))
+
+
+def normalising(value: Value) -> Value | None:
+    return first(step for step in reversed(distributions.chain(value)) if _normalises(step))
+
+
+def _normalises(step: Value) -> bool:
+    return step.name in kinds.SOFTMAXES or (step.name == "sub" and step.inputs[-1].name == "logsumexp")
+
+
+def replacement(ids: Value) -> Value | None:
+    """Where chance, and not the policy, decides which ids take the place of drawn ones."""
+    values = ancestors([ids], lambda value: value.draw is not None)
+    chance = [value for value in values if value.name in kinds.RANDOM - {"randperm"} and value.draw is None]
+    random = descendants(values, chance, floats_only=False)
+    writes = (value for value in values if value.name in ("where", "setitem", "masked_scatter") and value.last_draw)
+    return first(value for value in writes if any(p in random and not p.last_draw for p in value.inputs))
 
 
 def network(value: Value) -> Site | None:
@@ -63,8 +87,9 @@ def following(found: Structure, roots: list[Value], *names: str) -> list[Value]:
 
 def multipliers(found: Structure) -> Iterator[tuple[Value, Value, bool]]:
     """What weighs the scores beside the advantages, last first: where it is applied, it, and whether it is a mask."""
+    own = {*found.scores, *(advantage.value for advantage in found.advantages)}
     for value in reversed(found.values):
-        if value.name in _WEIGHINGS and value.pick is None and (value in found.scored or value in found.weighted):
+        if value.name in _WEIGHINGS and value not in own and (value in found.scored or value in found.weighted):
             for parent in value.inputs:
                 if parent not in found.scored and parent not in found.weighted and parent.data is not None:
                     entries = as_array(parent.data)
@@ -81,6 +106,7 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
     ratios = [ratio.result for ratio in found.ratios]
     scorers = {line(v.site) for v in found.scored if any(parent.name == "logsumexp" for parent in v.inputs)}
     averages = [value for value in following(found, found.scores, "mean", "sum") if value.time <= loss.time]
+    tested = descendants(found.values, [advantage.value for advantage in found.advantages], floats_only=False)
     return {
         "loss": loss,
         "bonus": first(
@@ -100,6 +126,12 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
         "last_average": first(reversed(averages)),
         "mask": first(made(parent) for _, parent in masks),
         "mask_applied": first(value for value, _ in masks),
+        "narrowest_mask": _narrowest([mask for _, mask in masks]),
+        "gate": first(value for value, mask in masks if mask in tested),
+        "rescaled": first(v for v in reversed(following(found, averages[:1], "mul", "div")) if v.time <= loss.time),
+        "product_again": first(v for v in found.products if all(parent in found.scored for parent in v.inputs)),
+        "bare_term": _bare_term(found),
+        "weighted_distance": found.weighted_distance,
         "factor": first(made(parent) for _, parent in factors),
         "factor_applied": first(value for value, _ in factors),
         "ratio": first(ratios),
@@ -118,6 +150,22 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
         "shuffle": _lone_shuffle(found),
         **_on_advantages(found),
     }
+
+
+def _narrowest(masks: list[Value]) -> Value | None:
+    """Of masks from several lines, the one that keeps least."""
+    kept: dict[object, list[Value]] = {}
+    for mask in masks:
+        kept.setdefault(line(made(mask).site), []).append(mask)
+    shares = {made(same[0]): np.mean([as_array(mask.data).mean() for mask in same]) for same in kept.values()}
+    return min(shares, key=shares.__getitem__, default=None)
+
+
+def _bare_term(found: Structure) -> Value | None:
+    """Where log-probs that were compared with no other policy's are added to the surrogate."""
+    spent = found.weighted | descendants(found.values, [comparison.result for comparison in found.comparisons])
+    joins = following(found, found.products, "add", "sub")
+    return first(v for v in joins if any(p in found.scored and p not in spent and p.requires_grad for p in v.inputs))
 
 
 def _cut(found: Structure) -> Value | None:

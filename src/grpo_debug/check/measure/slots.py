@@ -53,7 +53,7 @@ class SlotBook:
                 made=places.made(advantage.value),
                 rewards=places.made(advantage.rewards),
                 baseline=centring.average if centring else None,
-                subtracted=centring.result if centring else None,
+                subtracted=centring.result if centring else places.first(v for v in behind[::-1] if v.name == "sub"),
                 spread=places.spread(advantage),
             )
             networks = frozenset().union(*(structure.addresses(value) for value in behind if value.wide))

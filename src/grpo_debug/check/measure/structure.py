@@ -40,6 +40,7 @@ class Structure:
     ratios: list[Comparison] = field(default_factory=list)  # those that multiply an advantage
     normalised: bool = False  # raw scores have a log-sum-exp taken off them
     probability_use: Value | None = None  # where a probability stands in for a log-probability
+    weighted_distance: Value | None = None  # where a KL estimator is multiplied by an advantage
     products: list[Value] = field(default_factory=list)  # where scores and advantages are multiplied
     corrections: list[Value] = field(default_factory=list)  # log-ratios of two frozen policies that weigh the tokens
 
@@ -236,6 +237,23 @@ def _find_corrections(structure: Structure) -> None:
             structure.corrections.append(value)
 
 
+def _weighted_distance(structure: Structure, comparison: Comparison) -> Value | None:
+    """The product that a log-ratio reaches only as k2 or k3: squared, or taken off its own exponential."""
+    values = [value for value in structure.values if value not in structure.weighted]
+    plain = descendants([v for v in values if v.name not in ("exp", "expm1")], [comparison.result])
+    raised = descendants(values, [comparison.result]) - plain
+    distances = [
+        value
+        for value in values
+        if (value.name in _JOINS and not plain.isdisjoint(value.inputs) and not raised.isdisjoint(value.inputs))
+        or (value.name in ("pow", "square") and value.inputs[0] in plain)
+    ]
+    others = descendants([value for value in values if value not in distances], [comparison.result])
+    products = [value for value in structure.products if not others.isdisjoint(value.inputs)]
+    reached = descendants(values, distances)
+    return None if products else next((v for v in structure.products if not reached.isdisjoint(v.inputs)), None)
+
+
 def _find_ratios(structure: Structure) -> None:
     values, weighted, scored = structure.values, structure.weighted, structure.scored
     carried: dict[Value, frozenset[Site | None]] = defaultdict(frozenset)
@@ -251,6 +269,10 @@ def _find_ratios(structure: Structure) -> None:
             if value.name == "mul" and any(parent in scored and parent not in weighted for parent in value.inputs):
                 structure.products.append(value)
     ratios = [comparison for comparison in structure.comparisons if comparison.result.site in multiplied]
+    for site in {ratio.result.site for ratio in ratios}:
+        product = _weighted_distance(structure, next(r for r in ratios if r.result.site == site))
+        if product:
+            structure.weighted_distance, ratios = product, [r for r in ratios if r.result.site != site]
     # Beside a real denominator, `logp - logp.detach()` only routes the gradient.
     real = [comparison for comparison in ratios if not comparison.with_itself]
     routing = [comparison for comparison in ratios if real and comparison.with_itself]

@@ -24,6 +24,7 @@ def call(draw: Draw, first: int, notes: Notes) -> Call:
         weights=places.before(weights, draw.site),
         scaled=on_the_way(weights, ("div", "mul")),
         cut=on_the_way(weights, ("topk", "sort", "masked_fill", "setitem", "where", "scatter")),
+        reshaped=places.reshaping(weights),
     )
     return Call(
         ids=plain(draw.tokens),
@@ -81,7 +82,8 @@ def score(value: Value, notes: Notes, normalised: bool = False) -> Score:
     output_row, output_rows = _output_rows(pick.table, table_row, pick.axis)
     where = notes.places(
         at=value,
-        softmax=on_the_way(value, ("softmax", "log_softmax", "logsumexp")),
+        softmax=places.normalising(value),
+        reshaped=pick.table and places.reshaping(pick.table),
         scaled=on_the_way(value, ("div", "mul")),
         sliced=on_the_way(value, ("getitem", "roll", "narrow")),
         ids=pick.index and places.made(pick.index),

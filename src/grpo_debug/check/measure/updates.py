@@ -80,7 +80,10 @@ class UpdateMeter:
             unknown=unknown,
         )
         update.correction = attempt("correction", probe.correction)
-        update.places |= notes.places(correction=places.first(found.corrections))
+        ids = found.scores[0].pick.index if found.scores[0].pick else None
+        update.places |= notes.places(
+            correction=places.first(found.corrections), replaced=ids and places.replacement(ids)
+        )
         update.ratio = attempt("ratio", lambda: self._ratio(probe)) if found.ratios else None
         update.penalties = attempt("penalties", lambda: penalties.find(probe, notes)) or []
         update.gradient = attempt("gradient", lambda: gradient.account(probe, update.scores, update.weight, notes))

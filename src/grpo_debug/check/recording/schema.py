@@ -87,6 +87,7 @@ class Pass:
     time: int
     resumes: bool = False  # it was given a state that the same module had returned
     cut: Place | None = None  # where the script detached one of its activations
+    severed: bool = False  # and this output was computed from what it detached
 
 
 @dataclass(eq=False)
@@ -318,6 +319,9 @@ class Step:
     ascends: bool
     created: Place | None
     passed_over: frozenset[int] = frozenset()  # parameters with a gradient that this optimizer does not hold
+    sizes: dict[int, float] = field(default_factory=dict)  # if there are any: every gradient's squared norm
+    altered: bool = False  # since the backward pass, its gradients were changed by more than one common factor
+    starts_afresh: bool = False  # the optimizer keeps a state, and had none yet
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from grpo_debug.check.facts import alignment, formula, groups
 from grpo_debug.check.facts.groups import NO_SIGNAL_SHARE, Sample
 from grpo_debug.check.facts.ledger import ODD
 from grpo_debug.check.facts.run import Run
-from grpo_debug.check.recording.schema import NONE, Formula, Where, at, require
+from grpo_debug.check.recording.schema import NONE, RANKED, Formula, Where, at, require
 from grpo_debug.check.rules.base import Failed, Family, Passed, first, require_rollout
 
 FAMILY = Family("Advantage")
@@ -24,7 +24,7 @@ def _division(made: Formula) -> Where:
 
 def _baseline(made: Formula) -> Where:
     if not made.sign:
-        return at(made.places, made="the advantages", value="the advantages")
+        return at(made.places, made="the advantages", value="the advantages", subtracted="this is no mean")
     return at(made.places, baseline="the baseline", subtracted="is subtracted here", value="the advantages")
 
 
@@ -166,6 +166,7 @@ def advantage_misaligned(run: Run) -> Failed | Passed:
             at(measured.places, product="broadcast here", last_move="the advantages"),
         )
     _baselines(run)
+    require(all(call.method != RANKED for call in run.typical.calls), "the completions come from a search, not draws")
     meeting = at(measured.places, product="they meet here", last_move="the advantages")
     if spread := first(filter(None, map(alignment.across_sequences, run.rollouts))):
         return Failed(

@@ -80,6 +80,7 @@ def kl_to_old(run: Run) -> Failed | Passed:
             ),
             *_reference(penalty),
         ],
+        symptom_of=("no-update",),
     )
 
 

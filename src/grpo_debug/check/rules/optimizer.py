@@ -80,6 +80,8 @@ def no_update(run: Run) -> Failed | Passed:
     sound = [update for update in signal if update.has_finite_gradients]
     steps = [step for update in signal for step in update.policy_steps]
     if moved := sum(bool(step.moved & step.with_gradient) for step in steps):
+        if undone := _undone(run):
+            return undone
         return Passed(f"{counted(moved, 'step')} changed parameters of the policy that had a gradient")
     if not steps and same_weights(run.updates[0].score.source, run.updates[-1].score.source) is False:
         return Passed("the policy's weights changed from update to update, by means that were not seen")
@@ -95,6 +97,23 @@ def no_update(run: Run) -> Failed | Passed:
         [*where, (update.measured.backwards[0].place, "the gradient is computed here")],
         fix=fix,
         symptom_of=() if sound else ("non-finite", "missing-epsilon"),
+    )
+
+
+def _undone(run: Run) -> Failed | None:
+    first_pass, *later = (update.score.source for update in run.leading)
+    were_moved = all(any(step.moved for u in rollout.updates for step in u.policy_steps) for rollout in run.rollouts)
+    if len(later) < 2 or not were_moved or not all(same_weights(first_pass, source) for source in later):
+        return None
+    return Failed(
+        "the policy's steps are undone",
+        f"Steps moved its weights, and each of {len(later) + 1} rollouts began with the same ones again.",
+        {"updates_with_signal": sum(update.has_signal for update in run.updates), "steps": len(run.steps)},
+        [
+            (later[-1].weights.copied if later[-1] else None, "they are overwritten here"),
+            (run.steps[0].place, "steps here"),
+        ],
+        fix="Copy weights from the policy that is trained to the others, and never back.",
     )
 
 

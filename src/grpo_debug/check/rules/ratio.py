@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 import numpy as np
 
 from grpo_debug.check.facts import averaging
@@ -160,6 +158,7 @@ def broken_clip(run: Run) -> Failed | Passed:
             run.typical.measured.places,
             choice="the choice between the two terms",
             last_choice="and a further one",
+            gate="masked by the advantage here",
             odd_loss=ODD,
             odd_ratio=ODD,
             clamp="the clamp",
@@ -225,7 +224,7 @@ def uneven_normalization(run: Run) -> Failed | Passed:
                 [
                     *at(measured.places, last_average="averaged here"),
                     (measured.backwards[0].place, "accumulated here"),
-                    *at(measured.places, reduction="summed here"),
+                    *at(measured.places, rescaled="scaled here", reduction="summed here"),
                 ],
             )
     form = averaging.form_of(run.updates)
@@ -233,30 +232,7 @@ def uneven_normalization(run: Run) -> Failed | Passed:
         form != averaging.OWN or not any(u.measured.micro_batch.any() for u in run.updates),
         "the samples have weights of their own",
     )
-    return _discarded_micro_batches(run) or Passed(
-        f"in each update, the tokens are averaged {averaging.IN_WORDS[form or averaging.OWN]}"
-    )
-
-
-def _discarded_micro_batches(run: Run) -> Failed | None:
-    """A step skipped now and then is a guard. Before every step, it is a `zero_grad` in the wrong place."""
-    pairs = [pair for rollout in run.rollouts for pair in itertools.pairwise(rollout.updates) if pair[1].policy_steps]
-    steps = sum(bool(update.policy_steps) for update in run.updates)
-    if steps < 2 or len(pairs) < steps or not all(averaging.is_discarded(*pair) for pair in pairs):
-        return None
-    lost, kept = pairs[0]
-    return Failed(
-        "the gradients of earlier micro-batches are cleared before the step",
-        f"Before each of {steps} steps, gradients of other samples were computed and thrown away. "
-        f"{len(lost.drawn)} tokens of the first batch got no weight, and {len(kept.drawn)} got all of it.",
-        {"steps": steps, "tokens_discarded": len(lost.drawn), "tokens_applied": len(kept.drawn)},
-        [
-            *at(run.recording.places, cleared="cleared here"),
-            (lost.measured.backwards[0].place, "accumulated here"),
-            (kept.policy_steps[0].place, "applied here"),
-        ],
-        fix="Call `optimizer.zero_grad()` just after `optimizer.step()`, and not between the micro-batches.",
-    )
+    return Passed(f"in each update, the tokens are averaged {averaging.IN_WORDS[form or averaging.OWN]}")
 
 
 def _few(numbers: tuple[int, ...]) -> str:

@@ -24,6 +24,8 @@ _NAMED_BY = {
     "ratio": "ratio-not-exp ratio-inverted sequence-ratio wrong-importance-weight not-a-logprob old-logprob-attached",
     "KL": "degenerate-group double-softmax temperature-mismatch kl-no-effect non-finite "
     "uneven-normalization kl-sign kl-to-old objective-sign not-a-logprob",
+    "backward pass": "no-update",
+    "step": "no-update",
     "entropy": "objective-sign ratio-inverted ratio-not-exp not-a-logprob double-softmax",
 }
 
@@ -56,10 +58,10 @@ def unexplained_update(run: Run) -> Failed | Passed:
     require_rollout(run)
     found = audit.of(run)
     if misfit := first(found.misfits):
+        size = "" if misfit.share is None else f"{misfit.share:.0%} of an update's gradient, "
         return Failed(
             f"part of the gradient is not accounted for: the {misfit.factor} is off",
-            f"{misfit.detail[:1].upper()}{misfit.detail[1:]}. That is {misfit.share:.0%} of an update's gradient, "
-            f"on {misfit.tokens:,} tokens.",
+            f"{misfit.detail[:1].upper()}{misfit.detail[1:]}. That is {size}on {misfit.tokens:,} tokens.",
             {"factor": misfit.factor, "share": misfit.share, "tokens": misfit.tokens},
             misfit.places,
             symptom_of=tuple(_NAMED_BY[misfit.factor].split()),

@@ -155,7 +155,12 @@ def truncated_sampling(run: Run) -> Failed | Passed:
         return Passed(passes.agreed(run, "the sampler can draw every token that the scorer normalises over"))
     match = shown[1]
     words, evidence = passes.drawn_and_scored(match)
-    where = at(match.call.places, at="drawn here", cut="shaped here") + at(match.score.places, at="scored here")
+    shaped = match.call.places.get("cut") or match.call.places.get("reshaped")
+    where = [
+        *at(match.call.places, at="drawn here"),
+        (shaped, "shaped here"),
+        *at(match.score.places, at="scored here"),
+    ]
     if "truncation" not in match.causes:
         message = "the sampler reshapes the distribution, and the scorer does not"
         return Failed(message, f"{words}; some logits are changed after the network, as by a penalty.", evidence, where)

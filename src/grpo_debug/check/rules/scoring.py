@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
-from grpo_debug.check.facts import endings, untrained
+from grpo_debug.check.facts import averaging, endings, untrained
 from grpo_debug.check.facts.endings import Strays
 from grpo_debug.check.facts.run import Run, Update
 from grpo_debug.check.recording.schema import NONE, RANKED, Score, Where, at, require
@@ -138,7 +140,11 @@ def context_mismatch(run: Run) -> Failed | Passed:
             "the same weights give other probabilities in scoring than in sampling",
             f"{words}; {match.differing} of {match.compared} tokens differ. {pattern}",
             evidence,
-            network(match.score.source, "the scoring pass") + network(match.call.source, "the sampling pass"),
+            [
+                *network(match.score.source, "the scoring pass"),
+                *network(match.call.source, "the sampling pass"),
+                *at(match.score.places, reshaped="the scorer changes the logits here"),
+            ],
             symptom_of=passes.by_accident(match),
         )
     suspects = (found for found in passes.other_passes(run) if found.likeness.kind == "other" and not found.has_dropout)
@@ -197,8 +203,10 @@ def retokenized(run: Run) -> Failed | Passed:
     )
 
 
-def _mask_places(update: Update) -> Where:
+def _mask_places(update: Update, too_narrow: bool = False) -> Where:
     places = update.measured.places
+    if too_narrow and "narrowest_mask" in places:
+        return [*at(places, narrowest_mask="the mask is made here"), *_mask_places(update)]
     averaged = places.get("mask_applied") or places.get("reduction")
     return [
         *at(places, mask="the mask is made here"),
@@ -228,7 +236,7 @@ def unsampled_token_trained(run: Run) -> Failed | Passed:
             f"{found.count} of the {found.total} trained tokens of one update were never drawn: {', '.join(sides)}. "
             f"The commonest is id {found.tokens.most_common(1)[0][0]}.",
             {**counts, "trained_tokens": found.total},
-            _mask_places(found.update),
+            at(found.update.measured.places, replaced="drawn ids are replaced here") + _mask_places(found.update),
         )
     if found := first(strays for strays in _strays(run) if strays.penalised):
         return Failed(
@@ -271,7 +279,7 @@ def stop_token_dropped(run: Run) -> Failed | Passed:
         "the stop token is drawn but never trained",
         f"{words}. The tokens before it had gradient, and it had none.",
         {"stop_tokens": sorted(stops.tokens), "completions": stops.ended},
-        _mask_places(run.typical),
+        _mask_places(run.typical, too_narrow=True),
     )
 
 
@@ -287,6 +295,8 @@ def stop_token_dropped(run: Run) -> Failed | Passed:
     masked_by=("retokenized", "stop-token-dropped", "unsampled-token-trained", "advantage-misaligned"),
 )
 def sampled_token_untrained(run: Run) -> Failed | Passed:
+    if discarded := _discarded_micro_batches(run):
+        return discarded
     _strays(run)
     found = untrained.of(run)
     if found.positions:
@@ -297,7 +307,8 @@ def sampled_token_untrained(run: Run) -> Failed | Passed:
             "advantage; "
             f"{count:,} of them are at position {position}, counting from 0.",
             {"tokens": found.positions.total(), "commonest_position": position},
-            _mask_places(run.typical)[:2] + at(run.typical.score.places, sliced="these logits", at="scored here"),
+            _mask_places(run.typical, too_narrow=True)[:-1]
+            + at(run.typical.score.places, sliced="these logits", at="scored here"),
         )
     if found.abandoned:
         measured = run.typical.measured
@@ -322,3 +333,24 @@ def sampled_token_untrained(run: Run) -> Failed | Passed:
         )
     require(not found.doubt, found.doubt)
     return Passed("each drawn token up to a completion's end has a weight, or a known mask leaves it out")
+
+
+def _discarded_micro_batches(run: Run) -> Failed | None:
+    """A step skipped now and then is a guard. Before every step, it is a `zero_grad` in the wrong place."""
+    pairs = [pair for rollout in run.rollouts for pair in itertools.pairwise(rollout.updates) if pair[1].policy_steps]
+    steps = sum(bool(update.policy_steps) for update in run.updates)
+    if steps < 2 or len(pairs) < steps or not all(averaging.is_discarded(*pair) for pair in pairs):
+        return None
+    lost, kept = pairs[0]
+    return Failed(
+        "the gradients of earlier micro-batches are cleared before the step",
+        f"Before each of {steps} steps, gradients of other samples were computed and thrown away. "
+        f"{len(lost.drawn)} tokens of the first batch got no weight, and {len(kept.drawn)} got all of it.",
+        {"steps": steps, "tokens_discarded": len(lost.drawn), "tokens_applied": len(kept.drawn)},
+        [
+            *at(run.recording.places, cleared="cleared here"),
+            (lost.measured.backwards[0].place, "accumulated here"),
+            (kept.policy_steps[0].place, "applied here"),
+        ],
+        fix="Call `optimizer.zero_grad()` just after `optimizer.step()`, and not between the micro-batches.",
+    )
