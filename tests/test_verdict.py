@@ -35,7 +35,7 @@ def test_a_fault_that_is_ignored_is_not_verified(tmp_path):
 @pytest.mark.parametrize(
     ("change", "link"),
     [
-        (("        norm = nn", "        policy.head.zero_grad()\n        norm = nn"), "step"),
+        (("        norm = nn", "        policy.head.weight.grad.mul_(2)\n        norm = nn"), "step"),
         (("optimizer.zero_grad()", "optimizer.zero_grad(); other = policy(ids[:1]).square().mean()"), "gradient"),
     ],
     ids=["gradients changed before the step", "a second loss"],

@@ -95,6 +95,7 @@ class NetworkPass:
         for tensor in tensors:
             if isinstance(tensor, torch.nn.Parameter):
                 self.parameters[id(tensor)] = tensor
+                self.book.note_use(tensor, self.site)
             elif self._is_better_input(tensor):
                 self.inputs = tensor.detach().clone()
         if isinstance(result, Tensor):

@@ -14,32 +14,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from grpo_debug.check.capture import gradients, sites
+from grpo_debug.check.capture.handover import Handover, gradient_samples
 from grpo_debug.check.capture.picks import argument
 from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Backward, GradientClip, Step, Value
 from grpo_debug.check.capture.tracker import is_plain, leaves
-from grpo_debug.check.capture.weights import digest, sample, samples
-from grpo_debug.check.recording.schema import Array
-
-_ROUNDINGS = 16  # that rescaling a gradient may add up to
+from grpo_debug.check.capture.weights import digest, sample
 
 
 def _gradient_digests(parameters: dict[int, Tensor]) -> dict[int, int]:
     """Of the parameters that hold a gradient other than zero."""
-    return {address: digest(entries) for address, entries in _gradient_samples(parameters).items() if entries.any()}
-
-
-def _gradient_samples(parameters: dict[int, Tensor]) -> dict[int, Array]:
-    return samples({address: p.grad for address, p in parameters.items() if p.grad is not None})
-
-
-def _is_rescaled(before: dict[int, Array], after: dict[int, Array], rounding: float) -> bool:
-    """Whether one factor, not below 0, turns the first gradients into the second. One that is gone counts as 0."""
-    pairs = [(old, after.get(address, old * 0)) for address, old in before.items()]
-    factor = sum(float(old @ new) for old, new in pairs) / (sum(float(old @ old) for old, _ in pairs) or 1.0)
-    off = sum(float(np.square(new - factor * old).sum()) for old, new in pairs)
-    return not (factor < 0 or off > rounding**2 * sum(float(new @ new) for _, new in pairs))
+    return {address: digest(entries) for address, entries in gradient_samples(parameters).items() if entries.any()}
 
 
 class OptimizerWatch:
@@ -54,8 +40,7 @@ class OptimizerWatch:
         self._ascent = 0.0
         self._pending = False  # a backward pass that no step has followed
         self._dropped = False
-        self._computed: dict[int, Array] = {}  # gradients as the last backward pass, or clip, left them
-        self._altered = False
+        self.handover = Handover()
 
     def created(self, optimizer: Optimizer) -> None:
         self._created[optimizer] = sites.here()
@@ -84,14 +69,9 @@ class OptimizerWatch:
             finite = not totals or bool(torch.stack([total.to(totals[0].device) for total in totals]).isfinite().all())
             for event in events:
                 event.finite_gradients = finite
-            self._computed = _gradient_samples(self._book.trainable()) if accumulates and finite else {}
-            self._altered = False
+            left = {address: p.grad for address, p in self._book.trainable().items() if p.grad is not None}
+            self.handover.computed(left if accumulates else self._returned, accumulates)
         return result
-
-    def _were_altered(self, parameters: dict[int, Tensor]) -> bool:
-        before = {address: entries for address, entries in self._computed.items() if address in parameters}
-        rounding = _ROUNDINGS * max((torch.finfo(parameters[address].dtype).eps for address in before), default=0)
-        return self._altered or not _is_rescaled(before, _gradient_samples(parameters), rounding)
 
     def _still_applied(self) -> frozenset[int]:
         held = {address: p for address in self._applied if (p := self._book.at(address)) is not None}
@@ -108,7 +88,7 @@ class OptimizerWatch:
     def cleared(self) -> None:
         if self._pending:
             self._recorder.period.cleared, self._dropped = sites.here(), True
-        self._pending = False
+        self._pending, self.handover.touched = False, sites.here()
 
     def before_step(self, optimizer: Optimizer, *_: Any) -> None:
         recorder = self._recorder
@@ -128,9 +108,10 @@ class OptimizerWatch:
                 ascends=all(group.get("maximize", False) for group in groups),
                 repeated=frozenset(a for a, found in digests.items() if self._applied.get(a) == found),
                 created=self._created.get(optimizer),
-                altered=self._were_altered(held),
+                starved={a: site for a, p in held.items() if (site := self._book.used_without_gradient(p))},
                 starts_afresh=not optimizer.state,
             )
+            self.handover.describe(step, held)
             computed = {a: p.grad for a, p in self._book.trainable().items() if p.grad is not None}
             if passed_over := frozenset(computed.keys() - held.keys()):
                 step.passed_over = passed_over
@@ -149,7 +130,6 @@ class OptimizerWatch:
             step.moved = {a for a, found in self._book.version(held.values()).items() if found != before.get(a)}
             self._applied.update(_gradient_digests(held))
             self._pending = False
-            self._computed = {address: left for address, left in self._computed.items() if address not in held}
             step.starts_afresh &= any(optimizer.state.values())
             self._recorder.note_step(step)
         return None
@@ -205,14 +185,13 @@ class OptimizerWatch:
             with recorder.quietly():
                 limit = float(argument(args, kwargs, 0, "max_norm", kwargs.get("clip_value")))
                 held = {parameter.data_ptr(): parameter for parameter in listed}
-                self._altered = self._were_altered(held)
+                self.handover.compare(held)
                 if math.isfinite(limit):  # an infinite limit only measures the norm
                     recorder.period.clips.append(GradientClip(sites.here(), limit, frozenset(held)))
             with recorder.pause():
                 result = clip(listed, *args, **kwargs)
             with recorder.quietly():
-                clipped = {parameter.data_ptr(): parameter for parameter in listed}
-                self._computed |= _gradient_samples({a: p for a, p in clipped.items() if a in self._computed})
+                self.handover.clipped({parameter.data_ptr(): parameter for parameter in listed})
             return result
 
         return watched

@@ -96,6 +96,8 @@ class TorchTap(TorchFunctionMode):
             return result
         if (in_place or name == "set_data") and self._optimizers.writes_weights(args[0] if args else None):
             return self._optimizers.write(func, args, kwargs)
+        if name == "set_grad" or (in_place and id(args[0]) in self._gradients):
+            self._optimizers.handover.touched = sites.here()
         if name.startswith("set_") or _inside_custom_function():
             return func(*args, **kwargs)
         if self._gradients and any(id(tensor) in self._gradients for tensor in _tensors(args, kwargs)):

@@ -19,7 +19,7 @@ from grpo_debug.check.capture.weights import WeightBook
 
 LARGEST_KEPT = 1 << 22
 LONGEST_LIST = 1 << 16
-_SUMS_KEPT = 4096
+_SUMS_KEPT, _WRITES_KEPT = 4096, 8
 _TAKE_WHOLE_NUMBERS = kinds.AVERAGES | kinds.SPREADS | {"set", "max", "min"}
 FLOATS = (float, np.floating)
 SEQUENCES = (list, tuple, deque)
@@ -78,6 +78,7 @@ class Tracker:
         self._numbers: dict[int, tuple[Any, Value]] = {}
         self._sweep_at = 4096
         self._sums: dict[tuple[object, ...], Value] = {}
+        self.whole_writes: deque[Value] = deque(maxlen=_WRITES_KEPT)  # of floats, into tables of whole numbers
 
     def peek(self, item: Any) -> Value | None:
         entry = self._objects.get(id(item)) or self._numbers.get(id(item))
@@ -258,6 +259,8 @@ class Tracker:
         value.op, value.index, value.noisy, value.last_draw = op, index, noisy, last_draw
         if value.floating:
             value.source, value.picked, value.exponentiated = source, bool(stays_picked), exponentiated
+        elif op.name == "setitem" and op.inputs and op.inputs[-1].floating:
+            self.whole_writes.append(value)
         return value
 
     def finish(self, op: Op, result: Any) -> list[Value]:

@@ -50,6 +50,7 @@ class WeightBook:
         self._versions: dict[tuple[int, ...], Weights] = {}
         self.epoch = 0
         self.copied: dict[int, Site] = {}  # where each was last overwritten or made as a copy
+        self._uses: dict[int, Site | None] = {}  # by id: the last pass that used it, or None once one had a gradient
 
     def register(self, parameter: Tensor) -> int:
         address = parameter.data_ptr()
@@ -66,6 +67,12 @@ class WeightBook:
     def trainable(self) -> dict[int, Tensor]:
         found = ((address, self.at(address)) for address in self._known)
         return {address: tensor for address, tensor in found if tensor is not None and tensor.requires_grad}
+
+    def note_use(self, parameter: Tensor, site: Site) -> None:
+        self._uses[id(parameter)] = None if torch.is_grad_enabled() else self._uses.get(id(parameter), site) and site
+
+    def used_without_gradient(self, parameter: Tensor) -> Site | None:
+        return self._uses.get(id(parameter)) if parameter.requires_grad and parameter.grad is None else None
 
     def changed(self) -> None:
         self.epoch += 1

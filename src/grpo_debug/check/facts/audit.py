@@ -144,15 +144,24 @@ def _step(run: Run, audit: Audit) -> None:
     ]
     require(not lost, f"the gradients of {len(lost)} updates were never applied")
     steps = [step for update in moved for step in update.policy_steps]
-    if any(step.altered for step in steps) and run.recording.processes == 1:  # processes may average theirs by hand
-        reason = "between the backward pass and the step, the gradients were changed by more than a common factor"
-        audit.gaps.append(Gap("step", reason, "Leave them as they are for one check, or clip with torch's functions."))
+    if run.recording.processes == 1:  # several may average their gradients by hand
+        _handover(steps, audit)
     _unheld_parameters(run, steps, audit)
     openers = [step for rollout in run.rollouts for update in rollout.updates[:1] for step in update.policy_steps[:1]]
     if len(openers) > 2 and all(step.starts_afresh and step.with_gradient for step in openers):
         detail = f"the optimizer had no state at the start of each of {len(openers)} rollouts, so its moments are lost"
         where = [(openers[-1].created, "this optimizer"), (openers[-1].place, "steps here")]
         audit.misfits.append(Misfit("step", detail, None, audit.tokens, where))
+
+
+def _handover(steps: list[Step], audit: Audit) -> None:
+    if step := next((step for step in steps if step.turned), None):
+        detail = "between the backward pass and the step, some parameters' gradients are dropped or replaced by others"
+        where = [(step.turned, "changed here"), (step.place, "applied here")]
+        audit.misfits.append(Misfit("step", detail, step.altered, audit.tokens, where))
+    elif any(step.altered for step in steps):
+        reason = "between the backward pass and the step, the gradients were changed by more than a common factor"
+        audit.gaps.append(Gap("step", reason, "Leave them as they are for one check, or clip with torch's functions."))
 
 
 def _unheld_parameters(run: Run, steps: list[Step], audit: Audit) -> None:
@@ -171,7 +180,13 @@ def _unheld_parameters(run: Run, steps: list[Step], audit: Audit) -> None:
 
 def _inside_network(run: Run, audit: Audit) -> None:
     sources = [score.source for score in run.typical.measured.scores if score.source and score.source.cut]
-    if severed := next((source for source in sources if source.severed), None):
+    starved = [[step.starved.get(address) for address in run.typical.policy] for step in run.typical.policy_steps]
+    if passes := [place for places in starved for place in places if place]:
+        detail = (
+            f"{len(passes)} parameter tensors that the optimizer holds are run with no gradient in the scoring pass"
+        )
+        audit.misfits.append(Misfit("backward pass", detail, None, audit.tokens, [(passes[0], "no gradient here")]))
+    elif severed := next((source for source in sources if source.severed), None):
         detail = "the logits are computed from a detached activation, so no gradient reaches what came before it"
         where = [(severed.cut, "detached here"), (severed.place, "the scoring pass")]
         audit.misfits.append(Misfit("backward pass", detail, None, audit.tokens, where))

@@ -150,10 +150,38 @@ def stops(run: Run) -> Stops | None:
     repeats = ended > len(last) or (ended == 1 and len(cut) == 0)
     if closing and last and repeats and not (len(last) > 1 and len(cut) == 1 and sum(cut.values()) == ended):
         return Stops(set(last), ended)
-    dropped = {token for token, count in cut.most_common(MOST_STOP_IDS) if not seen[token] and count > 1}
+    dropped = {
+        token for token, count in cut.most_common(MOST_STOP_IDS) if not inner[token] and count > seen[token] / 2 + 1
+    }
     if dropped and sum(cut[token] for token in dropped) >= 0.9 * sum(cut.values()):
         return Stops(dropped, sum(cut[token] for token in dropped), dropped=True)
-    return _overrun(run)
+    return _overrun(run) or _ignored_by_grader(run)
+
+
+def _ignored_by_grader(run: Run) -> Stops | None:
+    """All sequences are trained to their full length, while the grader is given each up to one id, and not the rest."""
+    given = {
+        tuple(ids.tolist()) for g in run.recording.gradings for row in g.clues for own in row.values() for ids in own
+    }
+    sequences = set()
+    for rollout in run.rollouts if given and run.draws.autoregressive else ():
+        trained = trained_draws(rollout)
+        for lane in map(run.draws.lane, np.unique(run.draws.start[trained]).tolist()):
+            sequences.add(tuple(run.draws.token[lane[trained[lane]]].tolist()))
+    if len({len(ids) for ids in sequences}) != 1:
+        return None
+    found = []
+    for token in [
+        token for token, count in Counter(t for ids in sequences for t in set(ids)).items() if count > _ENDS_NEEDED
+    ]:
+        cuts = [(ids, ids.index(token)) for ids in sequences if token in ids[2:-2] and token not in ids[:2]]
+        heads = sum(ids[:at] in given or ids[: at + 1] in given for ids, at in cuts)
+        tails = sum(ids[at + 1 :] in given for ids, at in cuts)
+        if heads == len(cuts) > _ENDS_NEEDED and tails < len(cuts) / 2:
+            found.append(token)
+    ended = [ids for ids in sequences if len(found) == 1 and found[0] in ids]
+    overrun = sum(len(ids) - ids.index(found[0]) - 1 for ids in ended)
+    return Stops(set(found), len(ended), overrun=overrun) if ended else None
 
 
 def _overrun(run: Run) -> Stops | None:

@@ -113,6 +113,7 @@ def _as_they_arrive(update: Update, audit: Audit) -> None:
 
 def of_averaging(run: Run, audit: Audit) -> None:
     require(run.typical.measured.unit.any(), "no gradient reaches the scores")
+    _counted_twice(run, audit)
     for update in run.updates:
         found, measured = averaging.of(update), update.measured
         if found.forms == (averaging.OWN,):
@@ -134,6 +135,7 @@ def of_averaging(run: Run, audit: Audit) -> None:
                 odd_score=ODD,
                 odd_ratio=ODD,
                 odd_advantage=ODD,
+                advantage_factor="the advantages are weighted here",
                 factor_applied="weighted here",
                 factor="by this",
             )
@@ -146,6 +148,23 @@ def of_averaging(run: Run, audit: Audit) -> None:
             )
             return
         require(not found.uneven, "each micro-batch is averaged on its own")
+
+
+def _counted_twice(run: Run, audit: Audit) -> None:
+    """One draw gets one advantage several times over, in every rollout."""
+    repeats = []
+    for update in run.leading:
+        tokens = update.drawn[update.measured.slot[update.drawn] != NONE]
+        pairs, uses = np.unique([update.measured.slot[tokens], update.join.draw[tokens]], axis=1, return_counts=True)
+        repeats.append((len(np.unique(pairs[0][uses > 1])), int((uses - 1).sum()), len(np.unique(pairs[0]))))
+    (twice, extra, samples), measured = repeats[0], run.leading[0].measured
+    is_steady = len(repeats) > 1 and all(0 < count < total for count, _, total in repeats)
+    if is_steady and all(update.join.exact.all() or update.measured.micro_batch.any() for update in run.leading):
+        detail = f"in one update, {twice} of {samples} samples are trained on more than once, and the others once"
+        where = at(
+            measured.places, subset="the rows are taken here", last_move="the advantages", product="applied here"
+        )
+        audit.misfits.append(Misfit("averaging", detail, extra / int(run.leading[0].trained.sum()), extra, where))
 
 
 def _scales_by_spread(update: Update) -> bool:

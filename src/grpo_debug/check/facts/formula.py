@@ -137,14 +137,15 @@ def of(run: Run) -> Fit:
         )
     name, part = next(iter(linear.items()))
     divisors = _divisors_of_groups(found, part)
-    if all(
+    is_anothers = are_stds(divisors)
+    if not (is_anothers and len(run.rollouts) > 1) and all(
         np.ptp(divisors[[g.update == update for g in found]]) < _HALF_PRECISION * divisors.max()
         for update in {g.update for g in found}
     ):
         raise UnknownError(
             "all groups of an update share a divisor, which is not the spread of the rewards that were seen"
         )
-    words = _ANOTHERS if are_stds(divisors) else UNKNOWN
+    words = _ANOTHERS if is_anothers else UNKNOWN
     return Fit(formula, len(value), name, words, off="divisor", example=_divisor_and_std(found, part))
 
 

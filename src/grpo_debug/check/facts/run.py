@@ -261,6 +261,8 @@ class Run:
                 if self.is_unseen:  # that was a warm-up, and the run begins here
                     self.rollouts, self.has_other_draws = [], False
                 self._add(update)
+                if not update.has_finite_gradients and any(step.moved for step in measured.steps):
+                    break  # the weights are ruined, and what follows shows nothing else
         if any(map(_join_is_doubtful, self.leading)):
             for rollout in self.rollouts:
                 rollout.updates = [replace(update, join=update.join.by_lineage()) for update in rollout.updates]

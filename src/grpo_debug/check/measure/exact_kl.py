@@ -92,7 +92,7 @@ def effect(probe: Probe, found: list[Meeting]) -> Effect | None:
 
 def gap(meeting: Meeting) -> float:
     ours = logp(meeting.ours)
-    return float((ours - logp(meeting.theirs))[ours > _RARE].abs().nan_to_num(posinf=0.0).max())
+    return float(torch.where(ours > _RARE, ours - logp(meeting.theirs), 0.0).abs().nan_to_num(posinf=0.0).max())
 
 
 def _restoring(probe: Probe, found: list[Meeting]) -> float:

@@ -8,7 +8,7 @@ from grpo_debug.check.capture import gradients, tape
 from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Backward, Period, Value, ancestors
-from grpo_debug.check.measure import failures, rewards, structure, suspects, ties, tokens
+from grpo_debug.check.measure import advantages, failures, rewards, structure, suspects, ties, tokens
 from grpo_debug.check.measure.notes import Notes
 from grpo_debug.check.measure.replay import at_start
 from grpo_debug.check.measure.updates import UpdateMeter, role_of
@@ -67,10 +67,13 @@ class Meter:
         if self._measured >= MOST_UPDATES and recording.calls:
             recording.updates[-1].later += 1
             return
-        if recording.calls and not self._measured and (cut := suspects.truncation(losses)):
-            recording.places, recording.truncated = recording.places | self.notes.places(truncated=cut[0]), cut[1]
         stepped = {address for step in steps for address in step.with_gradient}
         found = structure.read(losses, stepped, self._sampling)
+        # Whole numbers lose their lineage in a list, which leaves the loss with no advantages in sight.
+        writes = self._recorder.tracker.whole_writes if found is None or found.guessed else ()
+        roots = [*losses, *(write for write in writes if advantages.find(write.inputs[-1:]))]
+        if recording.calls and not self._measured and (cut := suspects.truncation(roots)):
+            recording.places, recording.truncated = recording.places | self.notes.places(truncated=cut[0]), cut[1]
         if found is not None:
             recording.updates.append(self._updates.measure(found, backwards, steps, self._guards))
             recording.updates[-1].complete = complete
@@ -84,7 +87,8 @@ class Meter:
     def _step(self, step: tape.Step) -> Step:
         held, with_gradient, moved = frozenset(step.held), frozenset(step.with_gradient), frozenset(step.moved)
         facts = step.repeated, step.learning_rate, step.ascends, self.notes.place(step.created), step.passed_over
-        further = step.sizes, step.altered, step.starts_afresh
+        starved = {address: self.notes.at(site) for address, site in step.starved.items()}
+        further = step.sizes, step.altered, self.notes.place(step.turned), starved, step.starts_afresh
         return Step(self.notes.at(step.site), step.time, held, with_gradient, moved, *facts, *further)
 
     def add_gradings(self) -> None:

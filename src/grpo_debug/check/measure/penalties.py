@@ -139,7 +139,7 @@ def _sampled(probe: Probe, comparisons: list[Comparison], notes: Notes) -> Penal
                 penalty.estimator, penalty.coefficient = name, abs(slope)
         if abs(typical(pulls(ahead)) - slope * NEAR) < _SAME_PULL * abs(slope * NEAR):
             penalty.estimator, penalty.coefficient = ABSOLUTE, abs(slope * NEAR)
-        moved = trained & (np.cumsum(trained) % 2 == 0)
+        moved = trained & probe.half
         beside = pulls(probe.read({**rest, **probe.trailing(comparisons, FAR * moved + _OFF_ZERO)}))[trained & ~moved]
         penalty.pooled = bool(np.abs(beside).max(initial=0) > _SAME_PULL * np.abs(pulls(ahead)).mean())
         if ratios and comparisons[0] not in ratios:

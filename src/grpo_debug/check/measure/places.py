@@ -94,6 +94,7 @@ def multipliers(found: Structure) -> Iterator[tuple[Value, Value, bool]]:
                 if parent not in found.scored and parent not in found.weighted and parent.data is not None:
                     entries = as_array(parent.data)
                     is_mask = parent.size > 1 and bool(((entries == 0) | (entries == 1)).all())
+                    is_mask &= not (parent.exponentiated and entries.all())  # an importance weight, before any lag
                     if is_mask or (parent.op and value.name in ("mul", "div")):
                         yield value, parent, is_mask
 
@@ -132,6 +133,9 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
         "product_again": first(v for v in found.products if all(parent in found.scored for parent in v.inputs)),
         "bare_term": _bare_term(found),
         "weighted_distance": found.weighted_distance,
+        "advantage_factor": first(
+            v for v, factor in factors if v not in found.scored and np.ptp(as_array(factor.data))
+        ),
         "factor": first(made(parent) for _, parent in factors),
         "factor_applied": first(value for value, _ in factors),
         "ratio": first(ratios),

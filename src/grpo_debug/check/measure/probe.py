@@ -141,6 +141,11 @@ class Probe:
         """Each token's weight for an advantage of 1: the mask and the averaging, measured."""
         return self._flowing[2]
 
+    @cached_property
+    def half(self) -> Array:
+        """Half of the trained tokens, in no pattern that a layout could share."""
+        return np.asarray((self.unit != 0) & (np.random.default_rng(0).permutation(self.token_count) % 2 == 0))
+
     @property
     def live_log_ratio(self) -> float:
         return self._flowing[0]

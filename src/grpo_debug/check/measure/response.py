@@ -64,8 +64,8 @@ def measure(probe: Probe, guards: list[Value]) -> Response:
 
 
 def _is_pooled(probe: Probe) -> bool:
-    """Moves every other token a little, and sees whether the weights of the rest follow."""
-    moved = (np.cumsum(probe.unit != 0) % 2 == 0) & (probe.unit != 0)
+    """Moves half of the tokens a little, and sees whether the weights of the rest follow."""
+    moved = probe.half
     change = (
         np.abs(probe.surrogate(1.0, probe.live_log_ratio + _STEP * moved) / probe.surrogate(1.0, probe.live_log_ratio))
         - 1

@@ -320,7 +320,9 @@ class Step:
     created: Place | None
     passed_over: frozenset[int] = frozenset()  # parameters with a gradient that this optimizer does not hold
     sizes: dict[int, float] = field(default_factory=dict)  # if there are any: every gradient's squared norm
-    altered: bool = False  # since the backward pass, its gradients were changed by more than one common factor
+    altered: float = 0.0  # the share of its gradient that is no multiple of what the backward pass gave
+    turned: Place | None = None  # the line that left some parameter's gradient pointing elsewhere, or at 0
+    starved: dict[int, Place] = field(default_factory=dict)  # held, and only ever used with no gradient: last, here
     starts_afresh: bool = False  # the optimizer keeps a state, and had none yet
 
 

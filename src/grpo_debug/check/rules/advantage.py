@@ -138,6 +138,7 @@ def wrong_grouping(run: Run) -> Failed | Passed:
             * run.is_unseen,
             {"samples_per_baseline": len(mixed[0]), "prompts_per_baseline": prompts, "mixed_baselines": len(mixed)},
             _baseline(made),
+            symptom_of=("retokenized",) * (rollout.updates[0].share_drawn < 1),  # an altered sample may equal another
         )
     require(not run.is_unseen or any(map(groups.has_prompts, run.rollouts)), unknown)
     require(groups.are_known(run), groups.ALONE)

@@ -126,6 +126,7 @@ def old_logprob_recomputed(run: Run) -> Failed | Passed:
                     *at(places, ratio="the ratio"),
                     (step.place, "the weights move here"),
                 ],
+                symptom_of=("retokenized",) * (update.share_drawn < 1),
             )
     if late:
         return Passed(
@@ -206,7 +207,8 @@ def wrong_old_policy(run: Run) -> Failed | Passed:
         gap = float(np.nanmax(np.abs(update.drift - update.log_ratio)[update.drawn]))
         if np.isnan(gap):  # the weights are ruined already
             continue
-        is_false = not surrogate.ratio_is_true(update) and not _is_decoupled(update)
+        is_proximal = surrogate.correction(update) or same_weights(ratio.old.source, update.score.source) is not False
+        is_false = not surrogate.ratio_is_true(update) and not (_is_decoupled(update) and (is_proximal or not foreign))
         # Where the passes agree, a ratio that is not theirs has another denominator, such as another row's.
         if update in unexplained or (
             is_false and (foreign or (agrees and update.share_drawn == 1 and ratio.per_token and not ratio.with_itself))
