@@ -13,11 +13,19 @@ from grpo_debug.check.recording.schema import Array
 
 _ROUNDINGS = 16  # that rescaling a gradient may add up to
 _LEAST_COSINE = 0.2  # clamping or normalising a gradient by hand keeps it well above this
+_LEAST_AGREEMENT, _ENOUGH_ENTRIES = 0.25, 32  # of signs: a first step of SGD or Adam has 1, and chance about 0
 _NEGLIGIBLE = 1e-3  # of the whole gradient's norm
 
 
 def gradient_samples(parameters: dict[int, Tensor]) -> dict[int, Array]:
     return samples({address: p.grad for address, p in parameters.items() if p.grad is not None})
+
+
+def ignores_gradient(before: Array, change: Array, gradient: Array) -> bool:
+    """Whether a first step, which has no momentum yet, owes nothing to this gradient. Weight decay is set aside."""
+    rest = change - before * (change @ before) / (before @ before or 1.0)
+    is_telling = np.count_nonzero(gradient) >= _ENOUGH_ENTRIES and np.linalg.norm(rest) > 0.1 * np.linalg.norm(change)
+    return bool(is_telling and abs(gradient @ np.sign(rest)) < _LEAST_AGREEMENT * np.abs(gradient).sum())
 
 
 class Handover:

@@ -14,7 +14,7 @@ from grpo_debug.check.capture import distributions, gradients, kinds, sites
 from grpo_debug.check.capture.picks import argument
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import LARGEST_WIDE_KEPT, Source, Value, tick
-from grpo_debug.check.capture.tracker import Tracker, merge
+from grpo_debug.check.capture.tracker import MOST_IDS, Tracker, merge
 from grpo_debug.check.capture.weights import WeightBook
 
 _ROUNDING = {dtype: torch.finfo(dtype).eps for dtype in (torch.float16, torch.bfloat16, torch.float32)}
@@ -75,6 +75,7 @@ class NetworkPass:
     module: int = 0
     resumes: bool = False
     cut: Site | None = None
+    later_ids: tuple[Tensor, ...] = ()
     detached: list[Tensor] = field(default_factory=list)  # activations that the script cut off from their graph
     fed_detached: set[object] = field(default_factory=set)  # the graph's nodes where those met weights
 
@@ -98,6 +99,8 @@ class NetworkPass:
                 self.book.note_use(tensor, self.site)
             elif self._is_better_input(tensor):
                 self.inputs = tensor.detach().clone()
+            elif not tensor.is_floating_point() and torch.is_grad_enabled():
+                self.later_ids = (*self.later_ids, tensor.clone())[-MOST_IDS:]
         if isinstance(result, Tensor):
             self.rounding = max(self.rounding, _ROUNDING.get(result.dtype, 0.0))
         if any(tensor is cut for tensor in tensors for cut in self.detached):
@@ -127,6 +130,7 @@ class NetworkPass:
                 self.rounding,
                 self.resumes,
                 self.cut,
+                self.later_ids,
                 bool(self.fed_detached) and not self.fed_detached.isdisjoint(_graph(tensor)),
             )
             value.source = merge(own, self.upstream)

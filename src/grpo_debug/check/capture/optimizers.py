@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from grpo_debug.check.capture import gradients, sites
-from grpo_debug.check.capture.handover import Handover, gradient_samples
+from grpo_debug.check.capture.handover import Handover, gradient_samples, ignores_gradient
 from grpo_debug.check.capture.picks import argument
 from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Backward, GradientClip, Step, Value
 from grpo_debug.check.capture.tracker import is_plain, leaves
 from grpo_debug.check.capture.weights import digest, sample
+from grpo_debug.check.recording.schema import Array
 
 
 def _gradient_digests(parameters: dict[int, Tensor]) -> dict[int, int]:
@@ -38,6 +39,9 @@ class OptimizerWatch:
         self._by_hand: Step | None = None
         self._returned: dict[int, Tensor] = {}  # by `autograd.grad`, which leaves `.grad` alone
         self._ascent = 0.0
+        self._first_by_hand: Step | None = None
+        self._starts: dict[int, Array] = {}  # the weights before it
+        self._astray: set[int] = set()  # the parameters that it moved with no regard to their gradient
         self._pending = False  # a backward pass that no step has followed
         self._dropped = False
         self.handover = Handover()
@@ -174,6 +178,12 @@ class OptimizerWatch:
             self._applied.update(_gradient_digests({address: parameter}))
             self._ascent += float(change @ sample(gradient))
             step.ascends = self._ascent > 0
+            self._first_by_hand = self._first_by_hand or step
+            if step is self._first_by_hand:
+                start = self._starts.setdefault(address, before.numpy())
+                is_astray = ignores_gradient(start, sample(parameter).numpy() - start, sample(gradient).numpy())
+                self._astray = self._astray | {address} if is_astray else self._astray - {address}
+                step.turned = step.site if self._astray else None
 
     def watch_clipping(self, clip: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(clip)

@@ -35,6 +35,7 @@ class Source:
     rounding: float = 0.0  # the coarsest machine epsilon used in the pass
     resumes: bool = False  # it was given a state that the same module had returned
     cut: Site | None = None  # where the script detached one of its activations
+    later_ids: tuple[Tensor, ...] = ()  # further ids that met the weights, as a decoder's do
     severed: bool = False  # and this output was computed from what it detached
     time: int = field(default_factory=tick)
 

@@ -19,6 +19,7 @@ from grpo_debug.check.capture.weights import WeightBook
 
 LARGEST_KEPT = 1 << 22
 LONGEST_LIST = 1 << 16
+MOST_IDS = 3  # tensors of them, for one pass
 _SUMS_KEPT, _WRITES_KEPT = 4096, 8
 _TAKE_WHOLE_NUMBERS = kinds.AVERAGES | kinds.SPREADS | {"set", "max", "min"}
 FLOATS = (float, np.floating)
@@ -46,6 +47,10 @@ def _is_numeric(array: Any) -> bool:
     return type(array) is np.ndarray and array.dtype.kind in "fiub" and array.size <= LARGEST_WIDE_KEPT
 
 
+def _ids(source: Source | None) -> list[Tensor]:
+    return [source.inputs] if source and source.inputs is not None and not source.inputs.is_floating_point() else []
+
+
 def merge(first: Source | None, second: Source | None) -> Source | None:
     if first is None or second is None or first is second:
         return first or second
@@ -57,6 +62,7 @@ def merge(first: Source | None, second: Source | None) -> Source | None:
         dropout=first.dropout or second.dropout,
         rounding=max(first.rounding, second.rounding),
         cut=first.cut or second.cut,
+        later_ids=(*older.later_ids, *newer.later_ids, *_ids(second if first.inputs is not None else None))[-MOST_IDS:],
         severed=first.severed or second.severed,
         resumes=first.resumes or second.resumes,
     )

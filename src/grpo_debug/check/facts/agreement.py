@@ -196,7 +196,7 @@ def _shown_its_answers(update: Update, tokens: Array) -> bool:
     """Each token is scored at the position where it was fed in, so by the logits that predict the one after."""
     for owner in np.unique(update.owner[tokens]):
         score, own = update.measured.scores[owner], tokens[update.owner[tokens] == owner]
-        fed = score.source.inputs if score.source else None
+        fed = score.ids if score.is_fed_its_ids else score.source.inputs if score.source else None
         if fed is None or fed.size != len(score.ids):
             return False
         if (fed.ravel()[update.place[own]] != update.token[own]).any():

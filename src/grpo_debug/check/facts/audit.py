@@ -158,7 +158,7 @@ def _handover(steps: list[Step], audit: Audit) -> None:
     if step := next((step for step in steps if step.turned), None):
         detail = "between the backward pass and the step, some parameters' gradients are dropped or replaced by others"
         where = [(step.turned, "changed here"), (step.place, "applied here")]
-        audit.misfits.append(Misfit("step", detail, step.altered, audit.tokens, where))
+        audit.misfits.append(Misfit("step", detail, step.altered or None, audit.tokens, where))
     elif any(step.altered for step in steps):
         reason = "between the backward pass and the step, the gradients were changed by more than a common factor"
         audit.gaps.append(Gap("step", reason, "Leave them as they are for one check, or clip with torch's functions."))

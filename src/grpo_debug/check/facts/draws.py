@@ -93,6 +93,8 @@ class Draws:
         if self._is_stateful and call.source and fed is not None and fed.dtype.kind != "f":
             return np.arange(1) if call.source.resumes and fed[0, 0] == drawn[0] else None
         descends = call.follows == self.calls[before].time
+        if fed is not None and fed.shape[1] == 1 and self.calls[before].follows and not call.follows:
+            return None  # a start token, which may be the stop token's id
         if fed is not None and fed_before is not None and not after_start and fed.shape[1] > fed_before.shape[1] == 1:
             fed_before = None  # one token at a time, through a cache: a longer input is the next prompt
         if len(call.ids) == len(drawn):

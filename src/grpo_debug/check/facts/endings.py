@@ -159,7 +159,7 @@ def stops(run: Run) -> Stops | None:
 
 
 def _ignored_by_grader(run: Run) -> Stops | None:
-    """All sequences are trained to their full length, while the grader is given each up to one id, and not the rest."""
+    """The grader is given each sequence up to one id, and not the rest, which is trained all the same."""
     given = {
         tuple(ids.tolist()) for g in run.recording.gradings for row in g.clues for own in row.values() for ids in own
     }
@@ -168,16 +168,15 @@ def _ignored_by_grader(run: Run) -> Stops | None:
         trained = trained_draws(rollout)
         for lane in map(run.draws.lane, np.unique(run.draws.start[trained]).tolist()):
             sequences.add(tuple(run.draws.token[lane[trained[lane]]].tolist()))
-    if len({len(ids) for ids in sequences}) != 1:
-        return None
     found = []
     for token in [
         token for token, count in Counter(t for ids in sequences for t in set(ids)).items() if count > _ENDS_NEEDED
     ]:
-        cuts = [(ids, ids.index(token)) for ids in sequences if token in ids[2:-2] and token not in ids[:2]]
-        heads = sum(ids[:at] in given or ids[: at + 1] in given for ids, at in cuts)
-        tails = sum(ids[at + 1 :] in given for ids, at in cuts)
-        if heads == len(cuts) > _ENDS_NEEDED and tails < len(cuts) / 2:
+        cuts = [(ids, ids.index(token)) for ids in sequences if token in ids[:-1]]
+        is_cut = all(ids[:at] in given or ids[: at + 1] in given for ids, at in cuts)
+        tails = [ids[at + 1 :] in given for ids, at in cuts if at + 2 < len(ids)]
+        # A token or two may be anybody's.
+        if is_cut and len(cuts) > _ENDS_NEEDED and sum(at > 1 for _, at in cuts) > 2 and sum(tails) <= len(tails) / 2:
             found.append(token)
     ended = [ids for ids in sequences if len(found) == 1 and found[0] in ids]
     overrun = sum(len(ids) - ids.index(found[0]) - 1 for ids in ended)

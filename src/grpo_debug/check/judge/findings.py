@@ -22,7 +22,9 @@ def locate(where: Where) -> list[Location]:
     """The innermost line of each place; then their callers, and the library line that did the work."""
     places = [(place, label) for place, label in where if place]
     found = [replace(location, label=label) for place, label in places for location in place.user[:1]]
-    found += [replace(location, label="called from here") for place, _ in places[:1] for location in place.user[1:2]]
+    found += [
+        replace(location, label="called from here") for place, _ in places[:1] for location in place.caller.user[:1]
+    ]
     inner = [replace(place.library, label=label) for place, label in places if place.library and places[0][0].library]
     return _distinct(found)[:_MOST_PLACES] + _distinct(inner)[:_MOST_LIBRARY_PLACES]
 

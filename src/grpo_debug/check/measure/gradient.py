@@ -120,6 +120,8 @@ def _by_tables(tables: list[_Output], sharpness: float) -> Gradient:
     # Whatever is computed from a softmax gives each row's logits gradients that sum to 0.
     can_tell = np.linalg.norm(picked.sum(-1)) > _CANCELLED * np.linalg.norm(picked)
     is_raw = can_tell and _misfit(real.sum(-1), -picked.sum(-1)) < _MOSTLY_RAW
+    if max(np.linalg.norm(real), np.linalg.norm(expected)) < _EXACT / 10 * np.linalg.norm(unit):
+        return Gradient(0.0)  # with no advantage, what is left is the rounding of a KL of 0
     best = Gradient(_misfit(real, expected), unnormalised=bool(is_raw))
     if best.misfit < _EXACT or not np.isfinite(best.misfit):
         return best
@@ -176,7 +178,7 @@ def _by_peaks(parts: list[tuple[Any, list[tuple[Score, Array]]]]) -> Gradient:
 def _through_replay(probe: Probe, real: dict[Value, Any], weight: Array, spans: list[Array]) -> Gradient:
     """For a continuous policy, or logits out of sight: the script's own way from the network to its log-probs."""
     scores = probe.structure.scores
-    replay = Replay(scores, lambda value: value in real)
+    replay = Replay(scores, lambda value: value in real or not value.requires_grad)
     roots = {v: torch.from_numpy(as_array(v.data)).requires_grad_() for v in replay.values if v in real}
     if not roots or any(isinstance(real[root], Peaks) for root in roots):
         raise UnknownError("the real gradient was not seen to reach the network's output")

@@ -123,11 +123,12 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
             if any(p in found.scored and p not in found.weighted for p in v.inputs)
         ),
         "product": first(found.products),
+        "multiplied": first(p for v in found.products[:1] for p in v.inputs if p in found.scored),
         "reduction": first(following(found, found.products or found.scores, "mean", "sum", "nanmean", "einsum")),
         "last_average": first(reversed(averages)),
         "mask": first(made(parent) for _, parent in masks),
         "mask_applied": first(value for value, _ in masks),
-        "narrowest_mask": _narrowest([mask for _, mask in masks]),
+        "narrowest_mask": _narrowest([mask for _, mask in masks if mask not in tested or mask.floating]),
         "gate": first(value for value, mask in masks if mask in tested),
         "rescaled": first(v for v in reversed(following(found, averages[:1], "mul", "div")) if v.time <= loss.time),
         "product_again": first(v for v in found.products if all(parent in found.scored for parent in v.inputs)),

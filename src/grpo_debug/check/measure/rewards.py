@@ -13,7 +13,7 @@ from grpo_debug.check.capture.grades import Clue, GradeBook, Line
 from grpo_debug.check.capture.tape import Value, ancestors
 from grpo_debug.check.measure.advantages import FROM_LISTS, Advantage, operands
 from grpo_debug.check.measure.notes import Notes, plain
-from grpo_debug.check.measure.replay import Replay, as_array, at_start, like
+from grpo_debug.check.measure.replay import FailedError, Replay, as_array, at_start, like
 from grpo_debug.check.measure.slots import spread_over
 from grpo_debug.check.model import Location
 from grpo_debug.check.recording.schema import SAME_NUMBER, Array, Dependence, Grading, Place, Slot, UnknownError
@@ -130,11 +130,18 @@ def note_dependence(advantages: list[Advantage], slots: list[Slot], slot: Array,
     orders |= {mask: torch.as_tensor(mask.data).cpu() for mask in _selectors(replay.values)}
 
     def changed(redrawn: Collection[int]) -> Array:
+        try:
+            return changed_by(redrawn, 0)
+        except FailedError:  # only some sequences are valid, so borrow other samples'
+            return changed_by(redrawn, int(generator.integers(1, len(known))))
+
+    def changed_by(redrawn: Collection[int], shift: int) -> Array:
         overrides, numbers = dict(orders), draw[np.isin(slot, list(redrawn))]
         for value, first, rows in drawn:
             chosen = torch.from_numpy(np.isin(first + np.arange(value.size), numbers)).view(value.shape)
-            others = torch.from_numpy(generator.integers(rows.ids.shape[-1], size=value.shape))
-            overrides[value] = torch.where(chosen, others, torch.as_tensor(value.data).cpu())
+            tokens = torch.as_tensor(value.data).cpu()
+            random = torch.from_numpy(generator.integers(rows.ids.shape[-1], size=value.shape))
+            overrides[value] = torch.where(chosen, tokens.roll(shift) if shift else random, tokens)
         trial = replay.run(overrides)
         rewards = np.concatenate([spread_over(advantage, trial[advantage.rewards]) for advantage in advantages])
         return np.asarray(np.abs(rewards - recorded) > SAME_NUMBER * (1 + np.abs(recorded)))

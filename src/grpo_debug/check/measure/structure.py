@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from grpo_debug.check.capture import distributions, kinds
+from grpo_debug.check.capture import distributions, gradients, kinds
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Pick, Value, ancestors, descendants
 from grpo_debug.check.measure import advantages
@@ -80,7 +80,9 @@ def read(losses: list[Value], stepped: Collection[int], sampling: Collection[int
     """None if the loss holds no scores of tokens, or nothing that could be an advantage."""
     values = ancestors(losses, at_start)
     found = advantages.find(losses)
-    scores = _policy_scores(values, found, stepped, sampling)
+    # Scores that were taken with a gradient, and detached on their way into a reward, are not the policy's.
+    in_rewards = set(ancestors([advantage.value for advantage in found], at_start)) - set(gradients.flow(losses))
+    scores = _policy_scores([v for v in values if not (v in in_rewards and v.requires_grad)], found, stepped, sampling)
     if not scores:
         return None
     structure = Structure(values, scores, found)

@@ -104,7 +104,16 @@ def score(value: Value, notes: Notes, normalised: bool = False) -> Score:
         first_value=math.nan if value.data is None else float(value.data.flatten()[0]),
         distortion=_distortion(value, pick),
         sharpness=outputs.sharpness(pick.table) if pick.table else None,
+        is_fed_its_ids=_is_fed_its_ids(value, pick),
     )
+
+
+def _is_fed_its_ids(value: Value, pick: Pick) -> bool:
+    if pick.tokens is None or value.source is None:
+        return False
+    ids = plain(pick.tokens).ravel()
+    alike = (plain(fed).ravel() for fed in value.source.later_ids if fed.numel() == len(ids))
+    return any(np.array_equal(fed[ids >= 0], ids[ids >= 0]) for fed in alike)
 
 
 def _distortion(value: Value, pick: Pick) -> float:

@@ -52,6 +52,11 @@ class Place:
     user: list[Location]  # innermost first
     library: Location | None = None  # set when a library did the work on the user's behalf
 
+    @property
+    def caller(self) -> Place:
+        """Without the innermost line, which a comprehension has twice."""
+        return Place([at for at in self.user[1:] if (at.file, at.line) != (self.user[0].file, self.user[0].line)])
+
 
 Places = dict[str, Place]  # by the part that the line plays; one that nothing plays is left out
 Where = list[tuple[Place | None, str]]  # with labels; the first that exists is a finding's location
@@ -140,6 +145,7 @@ class Score(Tokens):
     first_value: float  # as the script had it
     distortion: float  # how far its values typically are from the tokens' log-probs, as under label smoothing
     sharpness: float | None  # the factor that the script put on the module's logits
+    is_fed_its_ids: bool = False  # a decoder was given the very ids that are scored, with no shift
 
 
 @dataclass(eq=False)

@@ -46,7 +46,7 @@ def ratio_not_exp(run: Run) -> Failed | Passed:
         "the log-ratio is used as the ratio, with no `exp`",
         f"Replayed with shifted log-probs, a token's gradient does not grow with its probability.{lost}",
         {"form": "difference", "slope": response.slope, "negative_advantages_trained": response.alive_at_one[-1]},
-        at(places, ratio="0, not 1, before any step", product="used here"),
+        at(places, ratio="0, not 1, before any step", multiplied="still no `exp`", product="used here"),
     )
 
 

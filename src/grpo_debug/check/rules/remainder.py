@@ -23,7 +23,7 @@ _NAMED_BY = {
     "sequence-ratio",
     "ratio": "ratio-not-exp ratio-inverted sequence-ratio wrong-importance-weight not-a-logprob old-logprob-attached",
     "KL": "degenerate-group double-softmax temperature-mismatch kl-no-effect non-finite "
-    "uneven-normalization kl-sign kl-to-old objective-sign not-a-logprob",
+    "old-logprob-attached uneven-normalization kl-sign kl-to-old objective-sign not-a-logprob",
     "backward pass": "no-update",
     "step": "no-update",
     "entropy": "objective-sign ratio-inverted ratio-not-exp not-a-logprob double-softmax",

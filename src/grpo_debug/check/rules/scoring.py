@@ -324,12 +324,17 @@ def sampled_token_untrained(run: Run) -> Failed | Passed:
             fix="Call `backward()` inside the loop, or add the losses up before it.",
         )
     if found.samples:
+        subset = run.typical.measured.places.get("subset")
         return Failed(
             "samples with an advantage are never trained on",
             f"{found.samples:,} samples had an advantage other than 0, and none of their tokens had a weight in "
             "any update.",
             {"samples": found.samples},
-            at(run.typical.measured.places, subset="only these are taken") + _mask_places(run.typical),
+            [
+                (subset, "only these are taken"),
+                (subset and subset.caller, "called from here"),
+                *_mask_places(run.typical),
+            ],
         )
     require(not found.doubt, found.doubt)
     return Passed("each drawn token up to a completion's end has a weight, or a known mask leaves it out")
