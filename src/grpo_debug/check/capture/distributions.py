@@ -54,11 +54,17 @@ def tensor_of(value: Value) -> Tensor | None:
 def chain(value: Value) -> list[Value]:
     """`value` and the wide tensors that it was made from, newest first, back to the network."""
     found = [value]
-    while len(found) < _LONGEST_CHAIN and found[-1].name not in kinds.MIXERS:
+    while len(found) < _LONGEST_CHAIN and found[-1].name not in kinds.LAYERS:
         parents = [parent for parent in found[-1].inputs if parent.floating and parent.wide]
         if not parents:
             break
         found.append(max(parents, key=lambda parent: parent.size))
+    # Outputs that are joined as they come, one for each step, count as one.
+    for position in reversed(range(len(found) - 1)):
+        if found[position].name not in kinds.COPIES:
+            break
+        if found[position].name in kinds.JOINS and sum(parent.wide for parent in found[position].inputs) > 1:
+            return found[: position + 1]
     return found
 
 

@@ -40,6 +40,8 @@ DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_a
 SOFTMAXES = _names("softmax log_softmax logsumexp")
 PICKS = _names("gather take_along_dim getitem cross_entropy nll_loss")
 MIXERS = _names("matmul mm bmm addmm baddbmm einsum linear embedding scaled_dot_product_attention")
+LAYERS = MIXERS | {"tanh"}  # in a policy made of bare tensors, whatever comes before is the network
+JOINS = _names("cat concat concatenate stack hstack vstack")
 AVERAGES = _names(
     """mean nanmean fmean average sum nansum fsum median nanmedian quantile index_add scatter_add scatter_reduce
     index_reduce index_put bincount at reduceat matmul mv mm dot einsum"""

@@ -85,8 +85,8 @@ class NetworkPass:
             value = self.tracker.peek(item) if isinstance(item, Tensor) else None
             if value is not None:
                 self.last_draw = max(self.last_draw, value.last_draw)
-                if value.name == "detach" and value.inputs[0].requires_grad and torch.is_grad_enabled():
-                    self.cut = value.site
+                if value.wide and value.source and value.source.detached and torch.is_grad_enabled():
+                    self.cut = value.source.detached
                     self.detached.append(item)
                 if value.wide:
                     self.upstream = merge(self.upstream, value.source)
@@ -130,6 +130,7 @@ class NetworkPass:
                 self.rounding,
                 self.resumes,
                 self.cut,
+                None,
                 self.later_ids,
                 bool(self.fed_detached) and not self.fed_detached.isdisjoint(_graph(tensor)),
             )

@@ -226,6 +226,15 @@ def _call_decoder(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return note_grade(text, "", 0, {"given": joined[0] if joined else args[0] if args else kwargs})
 
 
+def _call_on_text(func: Callable[..., Any], text: str, /, *args: Any, **kwargs: Any) -> Any:
+    """What is split off decoded text, or stripped from it, stands for the same tokens."""
+    result = func(*args, **kwargs)
+    for part in result if isinstance(result, (list, tuple)) else [result]:
+        if type(part) is str:
+            note_grade(part, "", 0, {"given": text})
+    return result
+
+
 def iterated(items: Any) -> Any:
     if _recorder is not None and isinstance(items, (list, tuple, np.ndarray)):
         _recorder.grades.last_iterated = (items,)
@@ -270,6 +279,8 @@ def callee(func: Any) -> Any:
         return functools.partial(_call_iterating, func)
     if owner is not None and getattr(func, "__name__", "") in (("join",) if type(owner) is str else grades.DECODERS):
         return functools.partial(_call_decoder, func)
+    if type(owner) is str and owner in _recorder.grades.texts:
+        return functools.partial(_call_on_text, func, owner)
     if isinstance(owner, (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)):
         return _random_method(func)
     if isinstance(func, torch.nn.Module):

@@ -35,6 +35,7 @@ class Source:
     rounding: float = 0.0  # the coarsest machine epsilon used in the pass
     resumes: bool = False  # it was given a state that the same module had returned
     cut: Site | None = None  # where the script detached one of its activations
+    detached: Site | None = None  # the same on the tape, until that meets weights again
     later_ids: tuple[Tensor, ...] = ()  # further ids that met the weights, as a decoder's do
     severed: bool = False  # and this output was computed from what it detached
     time: int = field(default_factory=tick)
@@ -231,6 +232,7 @@ class Period:
     steps: list[Step] = field(default_factory=list)
     clips: list[GradientClip] = field(default_factory=list)
     scored: dict[int, Site | None] = field(default_factory=dict)  # picks that carry a gradient, by their times
+    sought: dict[int, Site] = field(default_factory=dict)  # ids whose first place in the samples was looked for
     complete: bool = True  # False: the script was cut off in the middle of it
     ends_rollout: bool = False  # a draw came next
     reseeded: Site | None = None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
-from grpo_debug.check.capture import draws, gradients, kinds, networks, picks, selections, sites
+from grpo_debug.check.capture import distributions, draws, gradients, kinds, networks, picks, selections, sites
 from grpo_debug.check.capture.networks import NetworkPass
 from grpo_debug.check.capture.optimizers import OptimizerWatch
 from grpo_debug.check.capture.recorder import Recorder
@@ -26,6 +26,7 @@ _SEEDS = kinds.SOFTMAXES | {"gather", "take_along_dim", "multinomial", "gumbel_s
 _NOT_FOLLOWED = kinds.MIXERS | {"sin", "cos", "polar"}
 _KEEP_ROWS = kinds.SOFTMAXES | {"embedding", "linear", "topk", "split", "chunk", "unbind"}
 _REVERSED = {"rsub": ("sub", operator.sub), "rdiv": ("div", operator.truediv)}
+_SCANS = ("cumsum", "cumprod", "cummax", "argmax")
 _TESTS = ("bool", "equal", "allclose", "is_nonzero", "contains")
 _INSPECTIONS = ("isfinite", "isnan", "isinf", "item", "float")
 
@@ -38,6 +39,14 @@ def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         elif type(arg) in (list, tuple):
             found += [part for part in arg if isinstance(part, Tensor)]
     return found
+
+
+def _sought(flags: Value) -> int | None:
+    """The id that a table of ids was compared with."""
+    while flags.name in kinds.COPIES | {"invert", "logical_not"} and flags.inputs:
+        flags = flags.inputs[0]
+    other = flags.op.args[-1] if flags.op and flags.name in ("eq", "ne") else None
+    return other if type(other) is int else None
 
 
 def _inside_custom_function() -> bool:
@@ -254,8 +263,10 @@ class TorchTap(TorchFunctionMode):
                 self._recorder.period.scored[value.time] = value.site
             if not value.picked:
                 self._extend_source(op, args, kwargs, value)
-            if not value.picked and op.name in kinds.MIXERS:  # the output layer of a policy made of bare tensors
-                gradients.listen(result, value)
+            if not value.picked and op.name in kinds.LAYERS | kinds.JOINS and distributions.chain(value)[-1] is value:
+                gradients.listen(result, value)  # it may be the output of a policy made of bare tensors
+        if op.name in _SCANS and op.inputs and value.last_draw and (token := _sought(op.inputs[0])) is not None:
+            self._recorder.period.sought[token] = op.site
         if op.name in ("sort", "topk") and len(values) == 2:
             values[0].order = values[1]
             if op.name == "topk" and self._recorder.thread.network is None and values[0].wide:
@@ -274,6 +285,10 @@ class TorchTap(TorchFunctionMode):
         assert value.source is not None
         if networks.drops_out(op.name, args, kwargs):
             value.source = replace(value.source, dropout=op.site)
+        if op.name == "detach" and op.inputs[0].requires_grad and op.grad_enabled:
+            value.source = replace(value.source, detached=op.site)
+        elif op.name in kinds.MIXERS and value.requires_grad and value.source.detached:
+            value.source = replace(value.source, cut=value.source.detached, severed=True)
         is_lookup = op.name == "getitem" and op.inputs[0].op is None and len(op.inputs) == 2
         if op.name in kinds.MIXERS or (is_lookup and "bool" not in str(getattr(op.inputs[1].data, "dtype", "bool"))):
             plain = next((parent for parent in op.inputs if parent.source is None), None)

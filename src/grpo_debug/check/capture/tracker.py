@@ -62,6 +62,7 @@ def merge(first: Source | None, second: Source | None) -> Source | None:
         dropout=first.dropout or second.dropout,
         rounding=max(first.rounding, second.rounding),
         cut=first.cut or second.cut,
+        detached=first.detached or second.detached,
         later_ids=(*older.later_ids, *newer.later_ids, *_ids(second if first.inputs is not None else None))[-MOST_IDS:],
         severed=first.severed or second.severed,
         resumes=first.resumes or second.resumes,

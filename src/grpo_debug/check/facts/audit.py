@@ -14,7 +14,7 @@ from grpo_debug.check.facts.ledger import Audit, Misfit
 from grpo_debug.check.facts.memory import remembered
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.model import Gap
-from grpo_debug.check.recording.schema import Step, at, excuse, require
+from grpo_debug.check.recording.schema import Step, at, excuse, parameters, require
 
 _REAL_GRADIENT = 1e-4  # float32's share of a misfit, with room for a long sum; lower precision adds its own
 _NO_CHANCE = 2.7  # a Kolmogorov statistic that true noise exceeds once in a million
@@ -108,6 +108,7 @@ def _real_gradient(run: Run, audit: Audit) -> None:
         assert found is not None
         if not update.has_finite_gradients and not update.measured.steps:
             continue  # it was never applied
+        require(np.isfinite(found.misfit), "the gradient at the network's output could not be worked out anew")
         exact = next((penalty for penalty in update.measured.penalties if penalty.estimator == "exact"), None)
         if exact and found.shapeless and found.misfit > _REAL_GRADIENT + 4 * update.rounding:
             detail = "the term over the vocabulary has the gradient of no KL, in either direction"
@@ -166,6 +167,10 @@ def _handover(steps: list[Step], audit: Audit) -> None:
 
 def _unheld_parameters(run: Run, steps: list[Step], audit: Audit) -> None:
     held, policy, first = frozenset().union(*(step.held for step in run.steps)), run.typical.policy, steps[0]
+    sampling = frozenset().union(*(parameters(call.source) for update in run.leading for call in update.calls[:1]))
+    if unused := (sampling & held - policy).difference(*(step.with_gradient for step in run.steps)):
+        reason = f"{len(unused)} parameter tensors that the optimizer holds take part in sampling, and not in scoring"
+        audit.gaps.append(Gap("step", reason, "Score with every layer and adapter that samples, or freeze them."))
     unheld = (frozenset().union(*(step.passed_over for step in run.steps)) - held) & policy
     if not unheld:
         return

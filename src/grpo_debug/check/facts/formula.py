@@ -66,6 +66,7 @@ _SPREADS: dict[str, Callable[[_Group, int], Array | float]] = {
 _NO_SPREADS: dict[str, Callable[[_Group, int], Array | float]] = {
     "variance": lambda g, less: g.all.var(ddof=less),
     "batch variance": lambda g, less: np.concatenate(g.batch).var(ddof=less),
+    "batch variance of the centred rewards": lambda g, less: _centred(g.batch).var(ddof=less),
     "root of the std": lambda g, less: g.all.std(ddof=less) ** 0.5,
     "inverse of the std": lambda g, less: 1 / g.all.std(ddof=less),
 }

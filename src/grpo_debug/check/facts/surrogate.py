@@ -94,6 +94,15 @@ def ratio_is_true(update: Update) -> bool:
     return any((np.abs(level[tokens] - own) < allowed).all() for level in _levels(update, update.drift))
 
 
+def weight_without_lag(update: Update) -> float | None:
+    """The importance weight where the sampler is the old policy, and it should be 1."""
+    weights, tokens = update.measured.correction, update.drawn
+    gap = (update.drift - np.nan_to_num(update.log_ratio))[tokens]
+    if weights is None or not weights[tokens].any() or np.abs(gap).max() > update.tolerance:
+        return None
+    return float(np.median(weights[tokens][weights[tokens] != 0]))
+
+
 def correction(update: Update) -> str | None:
     """What the constant importance weight does about the gap between sampler and old policy; None if unknown."""
     weights, tokens = update.measured.correction, update.drawn

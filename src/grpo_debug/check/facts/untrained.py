@@ -61,10 +61,22 @@ def of(run: Run) -> Untrained:
             found.samples += sum(len(part.places) + part.unseen for part in left_out)
         found.doubt = found.doubt or "some samples with an advantage never reached a loss"
     _note_groups(run, found)
+    if ending is None and run.draws.autoregressive:
+        found.doubt = found.doubt or _unheeded_id(run)
     if selection:
         doubt = "tokens are masked by chance" if selection == "chance" else ""
         return Untrained(doubt=doubt)
     return found
+
+
+def _unheeded_id(run: Run) -> str:
+    """It may be a stop token that the mask forgets, or a separator that only the reward needs."""
+    for rollout in run.rollouts:
+        trained, draws = trained_draws(rollout), run.draws
+        inner = draws.token[trained & np.append(trained, False)[draws.next]]
+        for token in run.recording.sought.keys() & set(inner.tolist()):
+            return f"the script looks for the first id {token} in each sample, and trains on the tokens after it"
+    return ""
 
 
 def _note_groups(run: Run, found: Untrained) -> None:

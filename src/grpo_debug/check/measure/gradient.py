@@ -15,8 +15,7 @@ import numpy as np
 import torch
 
 from grpo_debug.check.capture import distributions
-from grpo_debug.check.capture.gradients import flow
-from grpo_debug.check.capture.tape import Peaks, Value
+from grpo_debug.check.capture.tape import Peaks, Value, ancestors
 from grpo_debug.check.measure import exact_kl, outputs, places, structure
 from grpo_debug.check.measure.notes import Notes, plain
 from grpo_debug.check.measure.probe import Probe, gradient
@@ -50,7 +49,8 @@ def account(probe: Probe, scores: list[Score], weight: Array, notes: Notes) -> G
     spans = np.split(np.arange(len(weight)), np.cumsum([len(score.ids) for score in scores])[:-1])
     values = probe.structure.scores
     if any(score.output_row is None or score.rows is None for score in scores):
-        return _through_replay(probe, real, weight, spans)
+        found, explained = _through_replay(probe, real, weight, spans)
+        return _with_other_terms(found, probe, real, explained, notes)
     by_root: dict[Value, list[int]] = defaultdict(list)
     for number, value in enumerate(values):
         assert value.pick and value.pick.table
@@ -67,8 +67,17 @@ def account(probe: Probe, scores: list[Score], weight: Array, notes: Notes) -> G
                 _enter(tables[root], values[n], scores[n], weight[spans[n]], probe.unit[spans[n]])
         _add_references(probe, tables, real)
         found, explained = _by_tables(list(tables.values()), scores[0].sharpness or 1.0), set(tables)
-    policy = structure.addresses(values[0])
-    ends = [v for v in flow([b.loss for b in probe.backwards]) if v.name == "network" and v not in explained]
+    return _with_other_terms(found, probe, real, explained, notes)
+
+
+def _with_other_terms(
+    found: Gradient, probe: Probe, real: dict[Value, Any], explained: set[Value], notes: Notes
+) -> Gradient:
+    policy = structure.addresses(probe.structure.scores[0])
+    reached = ancestors(
+        [backward.loss for backward in probe.backwards], lambda v: not v.requires_grad or v in explained
+    )
+    ends = [v for v in reached if v.name == "network" and v.requires_grad and v not in explained]
     others = [v for v in ends if not policy.isdisjoint(structure.addresses(v)) and np.any(_entries(real.get(v, 0.0)))]
     found.elsewhere = notes.place(places.first(others))
     return found
@@ -175,7 +184,9 @@ def _by_peaks(parts: list[tuple[Any, list[tuple[Score, Array]]]]) -> Gradient:
     return Gradient(_misfit(np.concatenate(real), np.concatenate(expected)))
 
 
-def _through_replay(probe: Probe, real: dict[Value, Any], weight: Array, spans: list[Array]) -> Gradient:
+def _through_replay(
+    probe: Probe, real: dict[Value, Any], weight: Array, spans: list[Array]
+) -> tuple[Gradient, set[Value]]:
     """For a continuous policy, or logits out of sight: the script's own way from the network to its log-probs."""
     scores = probe.structure.scores
     replay = Replay(scores, lambda value: value in real or not value.requires_grad)
@@ -188,4 +199,4 @@ def _through_replay(probe: Probe, real: dict[Value, Any], weight: Array, spans: 
         logp = trial[score].log() if scale == "probability" else trial[score] if scale == "log" else -trial[score]
         total = total - (logp.flatten() * torch.from_numpy(weight[span]))[weight[span] != 0].sum()
     from_replay = gradient(total, *roots.values())
-    return Gradient(_misfit(np.concatenate([real[root].ravel() for root in roots]), from_replay))
+    return Gradient(_misfit(np.concatenate([real[root].ravel() for root in roots]), from_replay)), set(roots)

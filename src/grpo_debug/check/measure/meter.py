@@ -37,6 +37,7 @@ class Meter:
         recording.clips += [Clip(notes.at(clip.site), clip.time, clip.limit, clip.held) for clip in period.clips]
         recording.backwards += len(period.backwards)
         recording.places |= notes.places(reseeded=period.reseeded, cleared=period.cleared)
+        recording.sought |= {token: notes.at(site) for token, site in period.sought.items()}
         recording.tie_tests += ties.tests(guards, period, notes)
         reached = {value.time for value in ancestors([backward.loss for backward in period.backwards], at_start)}
         last = max((backward.time for backward in period.backwards), default=0)  # later scores are the next period's

@@ -159,6 +159,7 @@ def _outside_gradient(probe: Probe, notes: Notes) -> Penalty | None:
         if pair is None or not all(side.source and side.picked for side in pair) or pair[0].size != pair[1].size:
             continue
         foreign = [side for side in pair if structure.addresses(side).isdisjoint(found.policy)]
+        foreign = foreign or [side for side in pair if structure.addresses(side) < found.policy]  # under an adapter
         if len(foreign) == 2:  # the sampler is a copy of the policy
             foreign = [side for side in foreign if structure.addresses(side).isdisjoint(old)]
         effect, coefficient = _effect_of_raising(probe, foreign[0]) if len(foreign) == 1 else (None, None)

@@ -9,7 +9,7 @@ import numpy as np
 from grpo_debug.check.capture import distributions, kinds
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Value, ancestors, descendants
-from grpo_debug.check.measure.advantages import Advantage, data_parents
+from grpo_debug.check.measure.advantages import FROM_LISTS, Advantage, data_parents
 from grpo_debug.check.measure.replay import as_array
 from grpo_debug.check.measure.structure import Structure
 
@@ -186,7 +186,8 @@ def _on_advantages(found: Structure) -> dict[str, Value | None]:
     lines = {line(product.site) for product in found.products[:2]}
     return {
         "last_move": first(value for value in path if value.site and line(value.site) not in lines),
-        "subset": first(v for v in path if v.name == "getitem" and 1 < v.size < v.inputs[0].size),
+        "subset": first(v for v in path if v.name == "getitem" and 1 < v.size < v.inputs[0].size)
+        or first(v for v in path if v.name in FROM_LISTS and v.shape),
         "reordered": first(
             v for v in path if v.name in ("sort", "roll", "flip", "repeat", "tile", "T", "t", "transpose")
         ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -88,15 +89,15 @@ class SlotBook:
             if table.size > 1 or centring.average.size > 1:
                 by_table[table if table.size > 1 else centring.average.inputs[0]].append((centring, slots))
             else:
-                for slot in slots:
-                    slot.pool = self._pool_of_numbers(centring, slot)
+                for slot, own in zip(slots, _own_centrings(centring), strict=True):
+                    slot.pool = self._pool_of_numbers(own) if own else None
         for table, members in by_table.items():
             try:
                 self._probe(table, [centring for centring, _ in members], [s for _, slots in members for s in slots])
             except UnknownError:
                 continue  # they are filtered by value on the way, so their groups stay unknown
 
-    def _pool_of_numbers(self, centring: Centring, slot: Slot) -> Pool:
+    def _pool_of_numbers(self, centring: Centring) -> Pool:
         """One mean may be computed several times over; or each sample's from the others' rewards."""
         terms = list(_summed(centring.average))
         # A tensor that is built from the numbers stands for them.
@@ -146,6 +147,27 @@ class SlotBook:
                 slot.pool = self._pools.get(key) or self._pools.setdefault(
                     key, Pool((factor * rewards[sorted(found)]).tolist())
                 )
+
+
+def _own_centrings(centring: Centring) -> list[Centring | None]:
+    """For each entry. A table of baselines may be filled with means that were taken one by one."""
+    result, average = centring.result, centring.average
+    oldest = min(value.time for value in centring.shared)
+    replay = Replay([result], lambda value: value.time < oldest)
+    means = [
+        value for value in replay.values if (value.site, value.name, value.size) == (average.site, average.name, 1)
+    ]
+    if len(means) < 2 or result.size == 1 or average.name == "add":
+        return [centring] * result.size
+    try:
+        zero, one, counted = (
+            as_array(replay.run(overrides)[result]).ravel()
+            for overrides in (*({mean: like(mean, size) for mean in means} for size in (0, 1)), numbered(means))
+        )
+    except UnknownError:
+        return [None] * result.size
+    by_number = {number: replace(centring, average=mean, shared=[]) for number, mean in enumerate(means, 1)}
+    return [by_number.get(number) for number in ((counted - zero) / (one - zero)).round(3).tolist()]
 
 
 def _note_owners(slots: list[Slot], rewards: Array, moves: dict[int, Array]) -> None:

@@ -46,7 +46,15 @@ class Structure:
 
     @cached_property
     def scored(self) -> set[Value]:
-        return descendants(self.values, self.scores)
+        return descendants([value for value in self.values if value not in self.in_rewards], self.scores)
+
+    @cached_property
+    def in_rewards(self) -> set[Value]:
+        """The arithmetic behind the advantages. Detached scores may enter it, as a KL in the reward does."""
+        behind = ancestors([advantage.value for advantage in self.advantages], at_start)
+        return {
+            value for value in behind if not value.requires_grad and value.name not in kinds.COPIES and not value.pick
+        }
 
     @cached_property
     def weighted(self) -> set[Value]:
@@ -80,11 +88,16 @@ def read(losses: list[Value], stepped: Collection[int], sampling: Collection[int
     """None if the loss holds no scores of tokens, or nothing that could be an advantage."""
     values = ancestors(losses, at_start)
     found = advantages.find(losses)
-    # Scores that were taken with a gradient, and detached on their way into a reward, are not the policy's.
-    in_rewards = set(ancestors([advantage.value for advantage in found], at_start)) - set(gradients.flow(losses))
-    scores = _policy_scores([v for v in values if not (v in in_rewards and v.requires_grad)], found, stepped, sampling)
-    if not scores:
-        return None
+    scores, flowing = _policy_scores(values, found, stepped, sampling), set(gradients.flow(losses))
+    # Scores that are taken with a gradient and only used detached are another policy's, if the rest make a surrogate.
+    if 0 < len(live := [score for score in scores if score in flowing]) < len(scores):
+        structure = _with_scores(values, live, found)
+        if structure and structure.products:
+            return structure
+    return _with_scores(values, scores, found) if scores else None
+
+
+def _with_scores(values: list[Value], scores: list[Value], found: list[Advantage]) -> Structure | None:
     structure = Structure(values, scores, found)
     if not found:
         structure.advantages, structure.guessed = advantages.guess(values, descendants(values, scores)), True
@@ -158,7 +171,7 @@ def _compare(structure: Structure) -> set[Site | None]:
     rivals: list[tuple[_Stage, _Stage]] = []
     for value in structure.values:
         staged = [parent for parent in value.inputs if parent in stages]
-        if value in stages or not value.floating:
+        if value in stages or not value.floating or (value in structure.in_rewards and value not in weighted):
             continue
         if value in weighted or not spent.isdisjoint(value.inputs):
             spent.add(value)
@@ -226,7 +239,9 @@ def _find_corrections(structure: Structure) -> None:
         pair = operands(value) if value.name in ("sub", "div") and value not in structure.scored else None
         if pair is None or value in in_rewards or pair[0].size != pair[1].size or not any(side.picked for side in pair):
             continue
-        if any(side.wide or side.data is None for side in pair) or (value.name == "div") != value.exponentiated:
+        if any(side.wide or side.data is None for side in pair) or (value.name == "div") != all(
+            side.exponentiated for side in pair if side.picked
+        ):
             continue
         # What is added to the advantages or to the loss, as a KL term may be, weighs nothing.
         factors = [

@@ -415,6 +415,7 @@ class Recording:
     gradings: list[Grading] = field(default_factory=list)
     tie_tests: list[TieTest] = field(default_factory=list)
     places: Places = field(default_factory=dict)
+    sought: dict[int, Place] = field(default_factory=dict)  # ids whose first place in the samples was looked for
     subject: Place | None = None  # the one function that is judged, if it ran in a harness
     backwards: int = 0
     sampler: TensorRole | None = None

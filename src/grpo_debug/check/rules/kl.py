@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from grpo_debug.check.facts.run import Run, Update
 from grpo_debug.check.recording.schema import IN_REWARD, Penalty, Where, at, parameters, require, same_weights
 from grpo_debug.check.rules import passes
@@ -185,7 +187,8 @@ def kl_no_effect(run: Run) -> Failed | Passed:
     masked_by=("kl-no-effect",),
 )
 def kl_sign(run: Run) -> Failed | Passed:
-    ascends = any(step.ascends for update in run.updates for step in update.policy_steps)
+    steps = (step for update in run.updates if update.has_signal for step in update.policy_steps)
+    ascends = any(step.ascends for step in itertools.islice(steps, 1))  # later ones may follow their momentum
     for _, penalty in _judged(run):
         if penalty.effect == ("pulls" if ascends and penalty.estimator != IN_REWARD else "pushes"):
             return Failed(

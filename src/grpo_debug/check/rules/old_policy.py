@@ -228,7 +228,7 @@ def wrong_old_policy(run: Run) -> Failed | Passed:
                 + at(update.measured.places, odd_frozen=ODD, odd_score=ODD, ratio="the ratio")
                 + at(ratio.old.places, taken="taken here")
                 + at(update.calls[0].places, at="drawn here"),
-                symptom_of=("stale-sampler", "ratio-not-exp", "not-a-logprob"),
+                symptom_of=("stale-sampler", "ratio-not-exp", "not-a-logprob", "retokenized"),
             )
     twin = any(update.policy.isdisjoint(parameters(ratio.old.source)) for update, ratio in updates)
     require(
@@ -281,6 +281,16 @@ def wrong_importance_weight(run: Run) -> Failed | Passed:
             + ("the inverse" if wrong == "inverted" else "the square")
             + " of what would correct for the gap.",
             {"form": wrong},
+            at(places, correction="the weight", product="applied here"),
+        )
+    unlagged = map(surrogate.weight_without_lag, weighted)
+    if weight := first(
+        weight for weight in unlagged if weight and abs(np.log(abs(weight))) > _ENGINE_GAP + update.tolerance
+    ):
+        return Failed(
+            "the importance weight is not 1 where there is nothing to correct",
+            f"The sampler's log-probs equal the old policy's, and a typical token is weighted by {weight:.3g}.",
+            {"form": "offset", "weight": weight},
             at(places, correction="the weight", product="applied here"),
         )
     require(all(kinds), "the importance weight is none that we know")
