@@ -21,11 +21,13 @@ def gradient_samples(parameters: dict[int, Tensor]) -> dict[int, Array]:
     return samples({address: p.grad for address, p in parameters.items() if p.grad is not None})
 
 
-def ignores_gradient(before: Array, change: Array, gradient: Array) -> bool:
-    """Whether a first step, which has no momentum yet, owes nothing to this gradient. Weight decay is set aside."""
+def ignores_gradient(before: Array, change: Array, gradient: Array, others: list[Array]) -> bool:
+    """Whether a first step, which has no momentum yet, follows another gradient or none. Weight decay is set aside."""
     rest = change - before * (change @ before) / (before @ before or 1.0)
-    is_telling = np.count_nonzero(gradient) >= _ENOUGH_ENTRIES and np.linalg.norm(rest) > 0.1 * np.linalg.norm(change)
-    return bool(is_telling and abs(gradient @ np.sign(rest)) < _LEAST_AGREEMENT * np.abs(gradient).sum())
+    if np.count_nonzero(gradient) < _ENOUGH_ENTRIES or np.linalg.norm(rest) <= 0.1 * np.linalg.norm(change):
+        return False
+    own, *theirs = (abs(each @ np.sign(rest)) / (np.abs(each).sum() or 1.0) for each in (gradient, *others))
+    return bool(own < max([_LEAST_AGREEMENT, *(agreement - _LEAST_AGREEMENT for agreement in theirs)]))
 
 
 class Handover:

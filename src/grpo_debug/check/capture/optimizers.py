@@ -181,7 +181,8 @@ class OptimizerWatch:
             self._first_by_hand = self._first_by_hand or step
             if step is self._first_by_hand:
                 start = self._starts.setdefault(address, before.numpy())
-                is_astray = ignores_gradient(start, sample(parameter).numpy() - start, sample(gradient).numpy())
+                others = [sample(other).numpy() for other in self._returned.values() if other.shape == gradient.shape]
+                is_astray = ignores_gradient(start, sample(parameter).numpy() - start, sample(gradient).numpy(), others)
                 self._astray = self._astray | {address} if is_astray else self._astray - {address}
                 step.turned = step.site if self._astray else None
 

@@ -25,6 +25,8 @@ _SAME_DISTRIBUTION = 2e-5  # in a logit, between two rows of one batch in float3
 _MASKED = -1e4  # a logit below it is as good as -inf
 # The share of calls that must go on from the one before. With one id as input, a state may equal an action by chance.
 _LINKED, _LINKED_IF_NARROW = 0.2, 0.5
+_MORE_LINKED = 1.5  # a finished sequence may begin a later one by chance
+_LONGEST_REPLY = 64  # tokens that are put in between two draws of interleaved sequences
 
 _Opening = tuple[bytes | None, Pass | None, Array]  # the input behind a draw, its pass and its distribution
 
@@ -77,6 +79,8 @@ class Draws:
             if before is not None and (link := self._continuation(index, before, before not in links)) is not None:
                 links[index] = before, link
             last[call.thread] = index
+        if len(interleaved := self._interleaved()) > _MORE_LINKED * len(links):
+            links = interleaved
         narrow = all(rows is None or rows.shape[1] == 1 for rows in self._fed)
         if len(links) <= (_LINKED_IF_NARROW if narrow else _LINKED) * (len(self.calls) - 1) or not links:
             return False
@@ -85,6 +89,20 @@ class Draws:
             self.previous[here], self.next[there] = there, here
             self.start[here], self.position[here] = self.start[there], self.position[there] + 1
         return True
+
+    def _interleaved(self) -> dict[int, tuple[int, Array]]:
+        """For sequences that take turns, as coroutines do: a draw goes on from the longest text that begins its own."""
+        links: dict[int, tuple[int, Array]] = {}
+        waiting: dict[object, list[int]] = defaultdict(list)
+        for index, (call, fed) in enumerate(zip(self.calls, self._fed, strict=True)):
+            if len(call.ids) > 1 or fed is None or fed.dtype.kind == "f" or call.source is None:
+                return {}
+            text, weights = tuple(fed[0].tolist()), call.source.weights
+            ends = range(len(text), max(len(text) - _LONGEST_REPLY, 1), -1)
+            if earlier := next(filter(None, (waiting.get((weights, text[:end])) for end in ends)), None):
+                links[index] = earlier.pop(), np.arange(1)
+            waiting[weights, (*text, int(call.ids[0]))].append(index)
+        return links
 
     def _continuation(self, index: int, before: int, after_start: bool) -> Array | None:
         """For each draw of a call, which draw of the call before it was fed back in; None for a fresh start."""

@@ -95,12 +95,15 @@ def ratio_is_true(update: Update) -> bool:
 
 
 def weight_without_lag(update: Update) -> float | None:
-    """The importance weight where the sampler is the old policy, and it should be 1."""
+    """A typical importance weight where the sampler is the old policy, if it is not 1."""
     weights, tokens = update.measured.correction, update.drawn
     gap = (update.drift - np.nan_to_num(update.log_ratio))[tokens]
     if weights is None or not weights[tokens].any() or np.abs(gap).max() > update.tolerance:
         return None
-    return float(np.median(weights[tokens][weights[tokens] != 0]))
+    given = np.abs(weights[tokens][weights[tokens] != 0])
+    typical = given[np.argsort(np.abs(np.log(given)))[len(given) // 2]]
+    summed = np.bincount(update.measured.slot[tokens] + 1).max()
+    return float(typical) if abs(np.log(typical)) > update.tolerance * (1 + summed) else None
 
 
 def correction(update: Update) -> str | None:

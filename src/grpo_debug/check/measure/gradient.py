@@ -79,6 +79,7 @@ def _with_other_terms(
     )
     ends = [v for v in reached if v.name == "network" and v.requires_grad and v not in explained]
     others = [v for v in ends if not policy.isdisjoint(structure.addresses(v)) and np.any(_entries(real.get(v, 0.0)))]
+    found.unnormalised |= found.misfit > _CANCELLED and places.detached_normaliser(probe.structure) is not None
     found.elsewhere = notes.place(places.first(others))
     return found
 

@@ -105,7 +105,6 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
     factors = [(value, parent) for value, parent, is_mask in weighings if not is_mask]
     factors.sort(key=lambda pair: not np.ptp(as_array(pair[1].data)))  # those that vary come first
     ratios = [ratio.result for ratio in found.ratios]
-    scorers = {line(v.site) for v in found.scored if any(parent.name == "logsumexp" for parent in v.inputs)}
     averages = [value for value in following(found, found.scores, "mean", "sum") if value.time <= loss.time]
     tested = descendants(found.values, [advantage.value for advantage in found.advantages], floats_only=False)
     return {
@@ -148,13 +147,17 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
         "clamp": first(following(found, ratios, "clamp")),
         "negation": first(reversed(following(found, found.scores, "neg"))),
         "probability_use": found.probability_use,
-        "normaliser": first(
-            v for v in found.values if v.name == "logsumexp" and not v.requires_grad and line(v.site) in scorers
-        ),
+        "normaliser": detached_normaliser(found),
         "cut": _cut(found),
         "shuffle": _lone_shuffle(found),
         **_on_advantages(found),
     }
+
+
+def detached_normaliser(found: Structure) -> Value | None:
+    """Where a log-sum-exp with no gradient is taken off logits that have one."""
+    differences = (v for v in found.values if v.name == "sub" and v.requires_grad and not v.inputs[-1].requires_grad)
+    return first(v for v in differences if made(v.inputs[-1]).name == "logsumexp")
 
 
 def _narrowest(masks: list[Value]) -> Value | None:

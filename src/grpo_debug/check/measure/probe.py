@@ -111,6 +111,19 @@ class Probe:
         up, idle = (self.read({**level, **self.advantages(size)}).weights for size in (1.0, 0.0))
         return np.where(self.unit == 0, 1.0, (up - idle) / self.unit)
 
+    def correction_has_floor(self) -> bool:
+        """The weight ignores a small gap, and follows a large one upwards. A mask or a cap would not."""
+
+        def total(gap: float) -> float:
+            moved = {
+                value: like(value, np.exp(gap) if value.name == "div" else gap) for value in self.structure.corrections
+            }
+            up, idle = (self.read({**self.level, **moved, **self.advantages(size)}).weights for size in (1.0, 0.0))
+            return float(np.abs(up - idle).sum() / np.abs(self.unit).sum())
+
+        is_flat = bool(self.structure.corrections) and all(abs(total(gap) - 1) < _SAME_TAG for gap in (-0.05, 0.05))
+        return is_flat and total(3.0) > 1.1
+
     @cached_property
     def idle(self) -> Reading:
         """What is left with no advantage at all, such as an entropy bonus."""

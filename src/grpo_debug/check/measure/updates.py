@@ -92,6 +92,7 @@ class UpdateMeter:
         form = (backwards[0].site, len(found.ratios) > 0, any(slot.formula.divides for slot in update.slots))
         if form not in self._probed_in_depth:
             update.response = attempt("response", lambda: response.measure(probe, guards)) if found.ratios else None
+            update.correction_has_floor = bool(attempt("floor", probe.correction_has_floor))
             update.tie = attempt("tie", lambda: ties.probe(found, guards, self.slots.formula))
             update.roles = list(self._roles(found, backwards[0].loss))
             if update.has_both_signs:

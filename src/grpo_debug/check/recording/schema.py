@@ -367,6 +367,7 @@ class Update:
     complete: bool = True  # False: the script was cut off before its step might have come
     selection: Selection | None = None  # what a mask looks at, beside the tokens
     correction: Array | None = None  # a constant importance weight
+    correction_has_floor: bool = False  # it is clamped from below, at more than 1
     ratio: Ratio | None = None
     response: Response | None = None
     penalties: list[Penalty] = field(default_factory=list)

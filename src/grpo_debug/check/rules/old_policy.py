@@ -270,6 +270,13 @@ def wrong_importance_weight(run: Run) -> Failed | Passed:
         )
     weighted = [each for each in run.updates if each.measured.correction is not None]
     require(weighted, "the loss has no importance weight beside its ratio")
+    if update.measured.correction_has_floor:
+        return Failed(
+            "the importance weight has a floor where its cap belongs",
+            "Replayed with the sampler a little off the old policy, the weights stayed the same. Far off, they grew.",
+            {"form": "floor"},
+            at(places, correction="the weight", product="applied here"),
+        )
     require(not run.is_unseen, "the sampler's log-probs were not seen")
     kinds = [surrogate.correction(each) for each in weighted]
     if wrong := first(kind for kind in kinds if kind in ("inverted", "twice")):
@@ -283,10 +290,7 @@ def wrong_importance_weight(run: Run) -> Failed | Passed:
             {"form": wrong},
             at(places, correction="the weight", product="applied here"),
         )
-    unlagged = map(surrogate.weight_without_lag, weighted)
-    if weight := first(
-        weight for weight in unlagged if weight and abs(np.log(abs(weight))) > _ENGINE_GAP + update.tolerance
-    ):
+    if weight := first(filter(None, map(surrogate.weight_without_lag, weighted))):
         return Failed(
             "the importance weight is not 1 where there is nothing to correct",
             f"The sampler's log-probs equal the old policy's, and a typical token is weighted by {weight:.3g}.",

@@ -25,7 +25,7 @@ _NAMED_BY = {
     "KL": "degenerate-group double-softmax temperature-mismatch kl-no-effect non-finite "
     "old-logprob-attached uneven-normalization kl-sign kl-to-old objective-sign not-a-logprob",
     "backward pass": "no-update",
-    "step": "no-update",
+    "step": "no-update old-logprob-attached",
     "entropy": "objective-sign ratio-inverted ratio-not-exp not-a-logprob double-softmax",
 }
 
