@@ -75,6 +75,8 @@ class NetworkPass:
     module: int = 0
     resumes: bool = False
     cut: Site | None = None
+    with_gradient: bool = field(default_factory=torch.is_grad_enabled)
+    is_severed: bool = False  # a layer ran with no gradient, on an activation that had one
     later_ids: tuple[Tensor, ...] = ()
     detached: list[Tensor] = field(default_factory=list)  # activations that the script cut off from their graph
     fed_detached: set[object] = field(default_factory=set)  # the graph's nodes where those met weights
@@ -103,6 +105,10 @@ class NetworkPass:
                 self.later_ids = (*self.later_ids, tensor.clone())[-MOST_IDS:]
         if isinstance(result, Tensor):
             self.rounding = max(self.rounding, _ROUNDING.get(result.dtype, 0.0))
+        if self.with_gradient and not torch.is_grad_enabled() and any(tensor.grad_fn for tensor in tensors):
+            site = sites.here()
+            if site.library is None and torch._C._is_fwd_grad_enabled():  # it is off in checkpointed layers
+                self.cut, self.is_severed = site, True
         if any(tensor is cut for tensor in tensors for cut in self.detached):
             self.fed_detached.update(part.grad_fn for part in _tensors([result]) if part.grad_fn)
 
@@ -132,7 +138,7 @@ class NetworkPass:
                 self.cut,
                 None,
                 self.later_ids,
-                bool(self.fed_detached) and not self.fed_detached.isdisjoint(_graph(tensor)),
+                self.is_severed or (bool(self.fed_detached) and not self.fed_detached.isdisjoint(_graph(tensor))),
             )
             value.source = merge(own, self.upstream)
             value.exponentiated = bool(value.shape) and distributions.are_probabilities(tensor.detach())

@@ -92,7 +92,7 @@ def of(rollout: Rollout) -> Groups:
             own = update.join.draw[tokens]
             if slot not in found and (int(own[0]), slot.value) not in earlier:
                 found[slot] = Sample(slot, update, np.array(tokens), own)
-            if slot in found and not draws.autoregressive and update.join.exact[tokens].all() and NONE not in own:
+            if slot in found and update.join.exact[tokens].all() and NONE not in own:
                 found[slot].draws = np.union1d(found[slot].draws, own)
         if measured.guessed or measured.unit.any() or not update.has_signal:
             constant += update.join.draw[(update.join.draw != NONE) & (measured.unit == 0)].tolist()
@@ -103,6 +103,7 @@ def of(rollout: Rollout) -> Groups:
         known_samples, labels = list(prompts), unseen.labels(list(prompts.values()))
     else:
         known_samples = [sample for sample in samples if sample.sure and draws.knows_prompt(sample.draws[0])]
+        known_samples = _without_twins(rollout, known_samples)
         others = np.unique(draws.start[constant]).tolist() if draws.autoregressive else []
         labels = draws.prompts([sample.first_draw for sample in known_samples] + others)
     groups = Groups(samples, len(set(labels[len(known_samples) :]) - set(labels[: len(known_samples)])))
@@ -113,6 +114,24 @@ def of(rollout: Rollout) -> Groups:
         if sample.slot.pool is not None:
             groups.by_pool.setdefault(sample.slot.pool, []).append(sample)
     return groups
+
+
+def _without_twins(rollout: Rollout, samples: list[Sample]) -> list[Sample]:
+    """A decoder's text hides its encoder's input, so equal completions may answer either of two prompts."""
+    draws, batch = rollout.draws, rollout.updates[0].batch
+    if not draws.autoregressive or all(sample.update.join.exact[sample.scored[0]] for sample in samples):
+        return samples
+    alike = defaultdict(list)
+    for text in draws.texts(batch):
+        alike[text.given.tobytes()].append(text.start)
+    doubtful = set()
+    for starts in alike.values():
+        labels = dict(zip(starts, draws.prompts(starts), strict=True))
+        for sample in (sample for sample in samples if sample.first_draw in labels):
+            rivals = (draws.lane(start) for start in starts if labels[start] != labels[sample.first_draw])
+            if any(tuple(draws.token[lane[: len(sample.draws)]].tolist()) == sample.tokens for lane in rivals):
+                doubtful.add(sample)
+    return [sample for sample in samples if sample not in doubtful]
 
 
 def are_known(run: Run) -> bool:

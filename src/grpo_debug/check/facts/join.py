@@ -267,6 +267,21 @@ class Joiner:
                 is_clear and (length == len(ids) or -draws.logp[lane[:length]].sum() > _NO_ACCIDENT),
             )
         self._later_turns(tokens)
+        self._without_inserts(tokens)
+
+    def _without_inserts(self, tokens: Array) -> None:
+        """All of a sequence's draws, scored without the text that the sampler was given between them."""
+        draws, found = self._draws, self._found
+        opening = found.draw[tokens[0]]
+        if opening == NONE or (found.draw[tokens] != NONE).all():
+            return
+        given = np.asarray(draws.context(draws.start[opening]))
+        for text in draws.texts(draws.batch[opening]):
+            lane = draws.lane(text.start)
+            is_same = np.array_equal(draws.token[lane], self._ids[tokens]) and np.array_equal(text.given, given)
+            if is_same and len(text.rest) > len(lane):
+                self._take(tokens, lane)
+                return
 
     def _later_turns(self, tokens: Array) -> None:
         """A whole turn, after text that is not trained, may be a later part of the same sequence or a new one."""

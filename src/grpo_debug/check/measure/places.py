@@ -41,6 +41,10 @@ def reshaping(value: Value) -> Value | None:
     return first(step for step in steps if step.name not in _KEEP_LOGITS and not _normalises(step))
 
 
+def last_scaling(value: Value) -> Value | None:
+    return first(step for step in distributions.chain(value) if step.name in ("div", "mul") and not step.exponentiated)
+
+
 def normalising(value: Value) -> Value | None:
     return first(step for step in reversed(distributions.chain(value)) if _normalises(step))
 

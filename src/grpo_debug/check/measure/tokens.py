@@ -24,6 +24,7 @@ def call(draw: Draw, first: int, notes: Notes) -> Call:
         weights=places.before(weights, draw.site),
         scaled=on_the_way(weights, ("div", "mul")),
         cut=on_the_way(weights, ("topk", "sort", "masked_fill", "setitem", "where", "scatter")),
+        last_scaled=places.last_scaling(weights),
         reshaped=places.reshaping(weights),
     )
     return Call(
@@ -85,6 +86,7 @@ def score(value: Value, notes: Notes, normalised: bool = False) -> Score:
         softmax=places.normalising(value),
         reshaped=pick.table and places.reshaping(pick.table),
         scaled=on_the_way(value, ("div", "mul")),
+        last_scaled=places.last_scaling(value),
         sliced=on_the_way(value, ("getitem", "roll", "narrow")),
         ids=pick.index and places.made(pick.index),
     )
@@ -129,6 +131,8 @@ def scores_behind(other: Value, notes: Notes) -> list[Score]:
     behind = ancestors([other], lambda value: value.pick is not None or not value.floating)
     normalised = any(value.name == "logsumexp" for value in behind)
     found = [score(value, notes, normalised) for value in behind if value.pick]
+    for each in found:
+        each.is_probability &= other.exponentiated  # its logarithm may be taken after the pick
     if found or not other.wide or other.data is None or not other.shape:
         return found
     table = torch.as_tensor(other.data).reshape(-1, other.shape[-1])

@@ -196,6 +196,7 @@ def kl_sign(run: Run) -> Failed | Passed:
                 "Replayed with the policy a little off the reference, the update widens the gap.",
                 {"coefficient": None if penalty.coefficient is None else -penalty.coefficient},
                 _term(penalty)[::-1],
-                symptom_of=("objective-sign",),
+                symptom_of=("objective-sign",)
+                + ("old-logprob-attached",) * any(not step.created for step in run.steps),
             )
     return Passed("replayed with the policy a little off the reference, the update narrows the gap")

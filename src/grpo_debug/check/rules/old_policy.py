@@ -228,7 +228,8 @@ def wrong_old_policy(run: Run) -> Failed | Passed:
                 + at(update.measured.places, odd_frozen=ODD, odd_score=ODD, ratio="the ratio")
                 + at(ratio.old.places, taken="taken here")
                 + at(update.calls[0].places, at="drawn here"),
-                symptom_of=("stale-sampler", "ratio-not-exp", "not-a-logprob", "retokenized"),
+                symptom_of=("stale-sampler", "ratio-not-exp", "not-a-logprob", "retokenized")
+                + ("advantage-misaligned", "context-mismatch") * (not foreign and not update.join.exact.all()),
             )
     twin = any(update.policy.isdisjoint(parameters(ratio.old.source)) for update, ratio in updates)
     require(

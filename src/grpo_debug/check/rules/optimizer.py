@@ -167,6 +167,15 @@ def grad_clip_misplaced(run: Run) -> Failed | Passed:
         if updates and clip.time > max((s.time for s in run.recording.steps if s not in run.steps), default=0)
     ]
     require(clips, "the script does not clip gradients with torch's own functions")
+    for update in updates:
+        opening, closing = update.measured.backwards[0], update.measured.backwards[-1]
+        if clip := first(clip for clip in clips if opening.time < clip.time < closing.time):
+            return Failed(
+                "gradients are clipped before the last backward pass of a step",
+                f"Each clip to {clip.limit:g} shrinks the micro-batches so far, and so the later ones count for more.",
+                {"limit": clip.limit, "when": "between backward passes"},
+                [(clip.place, "clipped here"), (closing.place, "and added to here")],
+            )
     windows = [(update.measured.backwards[-1], update.policy_steps[0]) for update in updates]
     if guarded := sum(any(backward.time < clip.time < step.time for clip in clips) for backward, step in windows):
         return Passed(f"the gradients were clipped between the last backward pass and {counted(guarded, 'step')}")

@@ -179,6 +179,8 @@ def objective_sign(run: Run) -> Failed | Passed:
     measured = run.typical.measured
     require(measured.unit.any(), "no gradient reaches the scores")
     step = first(step for update in run.updates for step in update.policy_steps if step.with_gradient)
+    is_cancelled = measured.ratio and measured.ratio.attached
+    require(not is_cancelled or (step and step.created), "a step by hand on gradients that cancel shows no direction")
     made, weight = measured.slots[0].formula, float(np.median(measured.unit[measured.unit != 0]))
     ascends = bool(step and step.ascends)
     if (weight > 0) != ((made.sign < 0) != ascends):

@@ -6,7 +6,18 @@ import itertools
 
 from grpo_debug.check.facts import agreement, duplicates
 from grpo_debug.check.facts.run import Run
-from grpo_debug.check.recording.schema import DETERMINISTIC, Call, Pass, Where, at, parameters, require, same_weights
+from grpo_debug.check.recording.schema import (
+    DETERMINISTIC,
+    Call,
+    Pass,
+    Place,
+    Places,
+    Where,
+    at,
+    parameters,
+    require,
+    same_weights,
+)
 from grpo_debug.check.rules import passes
 from grpo_debug.check.rules.base import Failed, Family, Passed, first, network, require_rollout
 
@@ -95,6 +106,14 @@ def double_softmax(run: Run) -> Failed | Passed:
     return Passed("no softmax between the network and the sampler or the scorer was given rows that sum to 1")
 
 
+def _own_scaling(scorer: Places, sampler: Places) -> Place | None:
+    """Not the network's own factor, after which the sampler applies its temperature."""
+    own, shared, last = (
+        place and place.user[:1] for place in (scorer.get("last_scaled"), *map(sampler.get, ("scaled", "last_scaled")))
+    )
+    return None if own == shared != last else scorer.get("last_scaled")
+
+
 @FAMILY.rule(
     "temperature-mismatch",
     "error",
@@ -120,10 +139,10 @@ def temperature_mismatch(run: Run) -> Failed | Passed:
             f"{words}; {rest}the two differ by a constant factor on the logits.",
             {**evidence, "temperature_ratio": match.temperature},
             [
-                (scorer.get("scaled") or scorer.get("softmax") or scorer.get("at"), "the scorer's logits"),
+                (_own_scaling(scorer, sampler) or scorer.get("softmax") or scorer.get("at"), "the scorer's logits"),
                 *at(sampler, at="drawn here"),
                 *at(scorer, sliced="scored from here"),
-                *at(sampler, scaled="the sampler's logits"),
+                *at(sampler, last_scaled="the sampler's logits"),
             ],
         )
     if other := first(found for found in passes.other_passes(run) if found.likeness.kind == "temperature"):
@@ -170,6 +189,7 @@ def truncated_sampling(run: Run) -> Failed | Passed:
         f"On average {match.mass_cut:.1%} of the probability is cut off. {words}.",
         {**evidence, "mass_cut_off": match.mass_cut, "sampler_support": sampler, "scorer_support": scorer},
         where,
+        symptom_of=("not-a-logprob",) * (not match.score.normalised),
     )
 
 
