@@ -46,6 +46,7 @@ class Case:
     allow: list = field(default_factory=list)
     flags: list = field(default_factory=list)
     verified: bool = True  # False for a correct script of which that cannot be shown
+    slow: bool = False  # it runs in `make slow`
 
 
 def edit(source, *edits):

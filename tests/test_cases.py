@@ -10,7 +10,9 @@ CASES = load_cases(ROOT / "tests" / "cases")
 OTHER_STYLES = {case.name: case for case in load_cases(ROOT / "benchmarks" / "cases")}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, id=case.name, marks=[pytest.mark.slow] * case.slow) for case in CASES]
+)
 def test_case(case, tmp_path):
     assert grade(case, tmp_path) == {}
 

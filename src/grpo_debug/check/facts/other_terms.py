@@ -178,3 +178,4 @@ def _bonus(update: Update, rest: Array, audit: Audit) -> None:
         return
     require(_is_bonus(update, rest), "tokens have weights even with every advantage at 0")
     audit.entropy = -float(np.median(sizes))
+    require(False, "the entropy bonus is minus the drawn token's log-prob, whose gradient is 0 on average")
