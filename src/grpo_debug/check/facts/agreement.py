@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from grpo_debug.check.facts.inputs import layouts
 from grpo_debug.check.facts.memory import remembered
 from grpo_debug.check.facts.run import Update
 from grpo_debug.check.recording.schema import DETERMINISTIC, NONE, RANKED, Array, Call, Rows, Score
@@ -196,10 +197,13 @@ def _shown_its_answers(update: Update, tokens: Array) -> bool:
     """Each token is scored at the position where it was fed in, so by the logits that predict the one after."""
     for owner in np.unique(update.owner[tokens]):
         score, own = update.measured.scores[owner], tokens[update.owner[tokens] == owner]
-        fed = score.ids if score.is_fed_its_ids else score.source.inputs if score.source else None
-        if fed is None or fed.size != len(score.ids):
-            return False
-        if (fed.ravel()[update.place[own]] != update.token[own]).any():
+        places = update.place[own]
+        fed = (
+            inputs.table[inputs.row[places], inputs.place[places] if inputs.outputs == inputs.width else -1]
+            for inputs in layouts(score)
+            if inputs.outputs in (1, inputs.width)
+        )
+        if not (score.is_fed_its_ids or any(np.array_equal(ids, update.token[own]) for ids in fed)):
             return False
     return len(set(update.token[tokens].tolist())) > 2
 

@@ -42,7 +42,8 @@ def across_sequences(rollout: Rollout) -> int:
     if not draws.autoregressive or not samples:
         return 0
     # Two tokens drawn by one call cannot lie in the same sequence, unless equal turns were shared out that way.
-    reach = [max(Counter(draws.call[np.unique(sample.draws)].tolist()).values()) for sample in samples]
+    own = (np.unique(sample.update.join.draw[sample.scored]) for sample in samples)
+    reach = [max(Counter(draws.call[reached].tolist()).values()) for reached in own]
     return max(reach) if np.mean(np.array(reach) > 1) > 0.5 else 0
 
 

@@ -5,6 +5,7 @@ A link that was not seen is a gap, and leaves the run unverified. A factor that 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +15,8 @@ from grpo_debug.check.facts.ledger import Audit, Misfit
 from grpo_debug.check.facts.memory import remembered
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.model import Gap
-from grpo_debug.check.recording.schema import Step, at, excuse, parameters, require
+from grpo_debug.check.recording.schema import Step, at, excuse, parameters, require, same_weights
+from grpo_debug.outcomes import counted
 
 _REAL_GRADIENT = 1e-4  # float32's share of a misfit, with room for a long sum; lower precision adds its own
 _NO_CHANCE = 2.7  # a Kolmogorov statistic that true noise exceeds once in a million
@@ -148,6 +150,12 @@ def _step(run: Run, audit: Audit) -> None:
     if run.recording.processes == 1:  # several may average their gradients by hand
         _handover(steps, audit)
     _unheld_parameters(run, steps, audit)
+    for earlier, later in itertools.combinations(run.leading, 2):
+        source, undone = later.score.source, later.moves(earlier.score.time, later.score.time)
+        if source and source.weights.copied and undone and same_weights(earlier.score.source, source):
+            detail = f"the policy is set back to the weights that it had {counted(len(undone), 'step')} before"
+            where = [(source.weights.copied, "overwritten here"), (undone[0].place, "this step is lost")]
+            audit.misfits.append(Misfit("step", detail, None, audit.tokens, where))
     openers = [step for rollout in run.rollouts for update in rollout.updates[:1] for step in update.policy_steps[:1]]
     if len(openers) > 2 and all(step.starts_afresh and step.with_gradient for step in openers):
         detail = f"the optimizer had no state at the start of each of {len(openers)} rollouts, so its moments are lost"

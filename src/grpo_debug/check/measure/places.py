@@ -111,6 +111,7 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
     ratios = [ratio.result for ratio in found.ratios]
     averages = [value for value in following(found, found.scores, "mean", "sum") if value.time <= loss.time]
     tested = descendants(found.values, [advantage.value for advantage in found.advantages], floats_only=False)
+    surrogate = found.weighted | set(ancestors(found.products, lambda value: value not in found.scored))
     return {
         "loss": loss,
         "bonus": first(
@@ -130,7 +131,8 @@ def in_loss(found: Structure, loss: Value) -> dict[str, Value | None]:
         "reduction": first(following(found, found.products or found.scores, "mean", "sum", "nanmean", "einsum")),
         "last_average": first(reversed(averages)),
         "mask": first(made(parent) for _, parent in masks),
-        "mask_applied": first(value for value, _ in masks),
+        "mask_applied": first(value for value, _ in masks if value in surrogate or not found.products)
+        or first(value for value in averages if value in surrogate),
         "narrowest_mask": _narrowest([mask for _, mask in masks if mask not in tested or mask.floating]),
         "gate": first(value for value, mask in masks if mask in tested),
         "rescaled": first(v for v in reversed(following(found, averages[:1], "mul", "div")) if v.time <= loss.time),

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import torch
 
-from grpo_debug.check.capture import distributions, picks
+from grpo_debug.check.capture import distributions, kinds, picks
 from grpo_debug.check.capture.tape import Draw, Pick, Value, ancestors
 from grpo_debug.check.measure import outputs, places
 from grpo_debug.check.measure.notes import Notes, plain, rows_of
@@ -111,11 +111,18 @@ def score(value: Value, notes: Notes, normalised: bool = False) -> Score:
 
 
 def _is_fed_its_ids(value: Value, pick: Pick) -> bool:
-    if pick.tokens is None or value.source is None:
+    if pick.tokens is None or pick.table is None:
         return False
-    ids = plain(pick.tokens).ravel()
-    alike = (plain(fed).ravel() for fed in value.source.later_ids if fed.numel() == len(ids))
-    return any(np.array_equal(fed[ids >= 0], ids[ids >= 0]) for fed in alike)
+    ids, root = plain(pick.tokens).squeeze(), distributions.chain(pick.table)[-1]
+
+    def was_given(output: Value, own: Array) -> bool:
+        given = [output.source.inputs, *output.source.later_ids] if output.source else []
+        alike = (plain(fed).ravel() for fed in given if fed is not None and fed.numel() == own.size)
+        return any(((fed == own.ravel()) | (own.ravel() < 0)).all() for fed in alike)
+
+    # The outputs of a loop over the steps lie along some axis.
+    axes = [axis for axis in range(ids.ndim) if root.name in kinds.JOINS and ids.shape[axis] == len(root.inputs)]
+    return was_given(value, ids) or any(all(map(was_given, root.inputs, np.moveaxis(ids, axis, 0))) for axis in axes)
 
 
 def _distortion(value: Value, pick: Pick) -> float:

@@ -267,7 +267,7 @@ def wrong_importance_weight(run: Run) -> Failed | Passed:
             "gradient flows through the importance weight",
             "The weight multiplies the log-prob, and each token's gradient is 1 + log-prob times what it should be.",
             {"attached": True},
-            at(places, ratio="not detached", product="applied here"),
+            at(places, ratio="not detached", product_again="multiplies the log-prob here", product="applied here"),
         )
     weighted = [each for each in run.updates if each.measured.correction is not None]
     require(weighted, "the loss has no importance weight beside its ratio")
