@@ -105,12 +105,15 @@ class NetworkPass:
                 self.later_ids = (*self.later_ids, tensor.clone())[-MOST_IDS:]
         if isinstance(result, Tensor):
             self.rounding = max(self.rounding, _ROUNDING.get(result.dtype, 0.0))
+        self.note_layer(tensors)
+        if any(tensor is cut for tensor in tensors for cut in self.detached):
+            self.fed_detached.update(part.grad_fn for part in _tensors([result]) if part.grad_fn)
+
+    def note_layer(self, tensors: list[Tensor]) -> None:
         if self.with_gradient and not torch.is_grad_enabled() and any(tensor.grad_fn for tensor in tensors):
             site = sites.here()
             if site.library is None and torch._C._is_fwd_grad_enabled():  # it is off in checkpointed layers
                 self.cut, self.is_severed = site, True
-        if any(tensor is cut for tensor in tensors for cut in self.detached):
-            self.fed_detached.update(part.grad_fn for part in _tensors([result]) if part.grad_fn)
 
     def _is_better_input(self, tensor: Tensor) -> bool:
         if tensor.is_floating_point():

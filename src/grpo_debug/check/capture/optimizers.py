@@ -35,6 +35,7 @@ class OptimizerWatch:
         self._book = recorder.book
         self._created: weakref.WeakKeyDictionary[Optimizer, Site] = weakref.WeakKeyDictionary()
         self._applied: dict[int, int] = {}  # gradients as the last step left them
+        self._left: dict[int, int] = {}  # and weights
         self._running: tuple[Optimizer, Step, dict[int, int]] | None = None
         self._by_hand: Step | None = None
         self._returned: dict[int, Tensor] = {}  # by `autograd.grad`, which leaves `.grad` alone
@@ -120,7 +121,9 @@ class OptimizerWatch:
             if passed_over := frozenset(computed.keys() - held.keys()):
                 step.passed_over = passed_over
                 step.sizes = {a: float(np.square(sample(g).numpy()).mean()) * g.numel() for a, g in computed.items()}
-            self._running = (optimizer, step, dict(self._book.version(held.values())))
+            weights = dict(self._book.version(held.values()))
+            step.finds_other_weights = any(self._left.get(a, found) != found for a, found in weights.items())
+            self._running = (optimizer, step, weights)
         recorder.thread.paused += 1
 
     def after_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -132,6 +135,7 @@ class OptimizerWatch:
             self._book.changed()
             held = {address: p for address in step.held if (p := self._book.at(address)) is not None}
             step.moved = {a for a, found in self._book.version(held.values()).items() if found != before.get(a)}
+            self._left |= self._book.version(held.values())
             self._applied.update(_gradient_digests(held))
             self._pending = False
             step.starts_afresh &= any(optimizer.state.values())

@@ -212,6 +212,8 @@ class Step:
     turned: Site | None = None  # the line that left some parameter's gradient pointing elsewhere, or at 0
     starved: dict[int, Site] = field(default_factory=dict)  # held, and only ever used with no gradient: last, here
     starts_afresh: bool = False  # the optimizer keeps a state, and had none yet
+    after_clip: float = 1.0  # the factor on its gradients since they were clipped
+    finds_other_weights: bool = False  # than the step before left
     time: int = field(default_factory=tick)
 
 

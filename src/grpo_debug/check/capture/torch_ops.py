@@ -132,6 +132,8 @@ class TorchTap(TorchFunctionMode):
         tensors = _tensors(args, kwargs)
         if network.dropout is None and networks.drops_out(name, args, kwargs):
             network.dropout = sites.here()
+        if name == "scaled_dot_product_attention":
+            network.note_layer(tensors)
         if tensors and name not in _SEEDS and name != "getitem" and self._tracker.are_all_strangers(tensors):
             return func(*args, **kwargs)  # nearly every operation leaves here, so it decides what checking costs
         weighted = any(isinstance(tensor, torch.nn.Parameter) for tensor in tensors)

@@ -140,7 +140,9 @@ def _fit_rows(update: Update, found: Agreement, tokens: Array) -> None:
         astray = scoring_error > update.tolerance
         if np.mean(astray) > _SOME or (np.nanmax(scoring_error, initial=0) < 1e-6 and not _steady(scoring)):
             found.shift = _shift(update, draws, scored) or int(_shown_its_answers(update, tokens))
-            found.causes.add("shift" if found.shift else _other_pass(update, found))
+            fed = update.draws.inputs[update.draws.call[draws[0]]]
+            is_text = fed is None or fed.are_ids  # a state that was stored a step late is another context
+            found.causes.add("shift" if found.shift and is_text else _other_pass(update, found))
             scoring = (
                 np.where(astray | ~np.isfinite(scoring_error), np.nan, scoring) if not found.shift else scoring * np.nan
             )

@@ -13,9 +13,9 @@ import numpy as np
 from grpo_debug.check.facts import agreement, alignment, factors, other_terms, surrogate, unseen, untrained
 from grpo_debug.check.facts.ledger import Audit, Misfit
 from grpo_debug.check.facts.memory import remembered
-from grpo_debug.check.facts.run import Run
+from grpo_debug.check.facts.run import REBUILT, Run
 from grpo_debug.check.model import Gap
-from grpo_debug.check.recording.schema import Step, at, excuse, parameters, require, same_weights
+from grpo_debug.check.recording.schema import Step, Where, at, excuse, parameters, require, same_weights
 from grpo_debug.outcomes import counted
 
 _REAL_GRADIENT = 1e-4  # float32's share of a misfit, with room for a long sum; lower precision adds its own
@@ -37,6 +37,9 @@ _ADVICE = {
 @remembered
 def of(run: Run) -> Audit:
     audit = Audit(sum(int(update.trained.sum()) for update in run.updates), len(run.updates))
+    if run.rebuilds_weights:
+        audit.gaps.append(Gap("step", REBUILT, "Keep one set of parameters, and update them in place."))
+        return audit
     for link, follow in _LINKS:
         try:
             follow(run, audit)
@@ -154,8 +157,11 @@ def _step(run: Run, audit: Audit) -> None:
         source, undone = later.score.source, later.moves(earlier.score.time, later.score.time)
         if source and source.weights.copied and undone and same_weights(earlier.score.source, source):
             detail = f"the policy is set back to the weights that it had {counted(len(undone), 'step')} before"
-            where = [(source.weights.copied, "overwritten here"), (undone[0].place, "this step is lost")]
+            where: Where = [(source.weights.copied, "overwritten here"), (undone[0].place, "this step is lost")]
             audit.misfits.append(Misfit("step", detail, None, audit.tokens, where))
+    if any(step.finds_other_weights for step in steps[1:]):
+        reason = "the policy's weights are also written to outside its optimizer"
+        audit.gaps.append(Gap("step", reason, "Leave out that copy, average or decay for one check."))
     openers = [step for rollout in run.rollouts for update in rollout.updates[:1] for step in update.policy_steps[:1]]
     if len(openers) > 2 and all(step.starts_afresh and step.with_gradient for step in openers):
         detail = f"the optimizer had no state at the start of each of {len(openers)} rollouts, so its moments are lost"

@@ -30,6 +30,7 @@ from grpo_debug.check.recording.schema import (
     same_weights,
 )
 
+REBUILT = "the weights are new tensors in each update, and cannot be followed from one to the next"
 LEAST_SIGNAL = 1e-3  # an advantage below it may be rounding
 _USUAL_LOGIT = 20.0  # the largest that a language model tends to give
 _TWIN, _TWINS_SOUGHT = 2e-5, 256  # in a log-prob, between two passes in float32; and for how many tokens
@@ -295,6 +296,13 @@ class Run:
     @property
     def is_unseen(self) -> bool:
         return bool(self.rollouts) and all(update.is_unseen for update in self.leading)
+
+    @cached_property
+    def rebuilds_weights(self) -> bool:
+        """The script makes new tensors in place of a step, so nothing says which network is which."""
+        passes = [score.source for update in self.updates for score in update.measured.scores if score.source]
+        is_other = (parameters(p) != parameters(passes[0]) and same_weights(p, passes[0]) is False for p in passes)
+        return not any(update.measured.steps for update in self.updates) and any(is_other)
 
     @property
     def leading(self) -> list[Update]:

@@ -23,7 +23,7 @@ def prompt_of(update: Update, tokens: Array) -> Array | None:
     owner, row, column = _place(update, tokens[0])
     score = update.measured.scores[owner]
     given = score.source.inputs if score.source else None
-    if given is None or not given.ndim or not score.shape:
+    if given is None or not given.ndim or not score.shape or (len(given) == score.shape[0] and row >= len(given)):
         return None
     if len(given) != score.shape[0]:  # scored row by row
         siblings = [other for other in update.measured.scores if other.source is score.source]

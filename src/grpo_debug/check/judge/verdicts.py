@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from grpo_debug.check.facts import audit, episodes, unseen
-from grpo_debug.check.facts.run import Run
+from grpo_debug.check.facts.run import REBUILT, Run
 from grpo_debug.check.judge import findings, overview
 from grpo_debug.check.model import INCOMPLETE, Account, Draws, Gap, NotChecked, Report
-from grpo_debug.check.recording.schema import Recording, excuse
+from grpo_debug.check.recording.schema import Recording, excuse, require
 from grpo_debug.check.rules import RULES, sampling
 from grpo_debug.check.rules.base import Failed, Passed, Rule, require_rollout
 from grpo_debug.outcomes import LEVELS
@@ -50,6 +50,7 @@ def _outcome(rule: Rule, run: Run) -> Outcome:
     try:
         if rule.needs_rollout:
             require_rollout(run)
+        require(not run.rebuilds_weights, REBUILT)
         outcome: Outcome = rule.judge(run)
     except Exception as error:
         outcome = NotChecked(rule.id, excuse(error))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import fields
+from typing import Any
 
 from grpo_debug.check.capture import gradients, tape
 from grpo_debug.check.capture.recorder import Recorder
@@ -86,11 +88,14 @@ class Meter:
                 recording.places |= self.notes.places(pathless=backwards[0].site)
 
     def _step(self, step: tape.Step) -> Step:
-        held, with_gradient, moved = frozenset(step.held), frozenset(step.with_gradient), frozenset(step.moved)
-        facts = step.repeated, step.learning_rate, step.ascends, self.notes.place(step.created), step.passed_over
-        starved = {address: self.notes.at(site) for address, site in step.starved.items()}
-        further = step.sizes, step.altered, self.notes.place(step.turned), starved, step.starts_afresh
-        return Step(self.notes.at(step.site), step.time, held, with_gradient, moved, *facts, *further)
+        notes = self.notes
+        restated: dict[str, Any] = {
+            **{name: frozenset(getattr(step, name)) for name in ("held", "with_gradient", "moved")},
+            **{name: notes.place(getattr(step, name)) for name in ("created", "turned")},
+            "starved": {address: notes.at(site) for address, site in step.starved.items()},
+            "place": notes.at(step.site),
+        }
+        return Step(**{part.name: getattr(step, part.name, None) for part in fields(Step)} | restated)
 
     def add_gradings(self) -> None:
         slots = {slot.first or slot for update in self._recording.updates for slot in update.slots}

@@ -160,6 +160,8 @@ def _outside_gradient(probe: Probe, notes: Notes) -> Penalty | None:
             continue
         foreign = [side for side in pair if structure.addresses(side).isdisjoint(found.policy)]
         foreign = foreign or [side for side in pair if structure.addresses(side) < found.policy]  # under an adapter
+        if not foreign and value in found.in_rewards:  # the policy is its own reference
+            foreign = [side for side in pair if structure.origin(side) not in found.scores][-1:]
         if len(foreign) == 2:  # the sampler is a copy of the policy
             foreign = [side for side in foreign if structure.addresses(side).isdisjoint(old)]
         effect, coefficient = _effect_of_raising(probe, foreign[0]) if len(foreign) == 1 else (None, None)

@@ -67,10 +67,12 @@ class Structure:
     @cached_property
     def factors(self) -> int:
         """How many different denominators the scores are divided by, on their way to one advantage."""
-        lines = {
-            (ratio.result.site, origin(ratio.theirs).site) for ratio in self.ratios if ratio.ours is self.ratios[0].ours
-        }
-        return len({site for _, site in lines})
+        own = [ratio for ratio in self.ratios if _undetached(ratio.ours) is _undetached(self.ratios[0].ours)]
+        return len({origin(ratio.theirs).site for ratio in own})
+
+
+def _undetached(value: Value) -> Value:
+    return value.inputs[0] if value.name == "detach" else value
 
 
 def addresses(value: Value) -> frozenset[int]:
@@ -254,18 +256,18 @@ def _find_corrections(structure: Structure) -> None:
             structure.corrections.append(value)
 
 
-def _weighted_distance(structure: Structure, comparison: Comparison) -> Value | None:
+def _weighted_distance(structure: Structure, gaps: list[Value]) -> Value | None:
     """The product that a log-ratio reaches only as k2 or k3: squared, or taken off its own exponential."""
     values = [value for value in structure.values if value not in structure.weighted]
-    plain = descendants([v for v in values if v.name not in ("exp", "expm1")], [comparison.result])
-    raised = descendants(values, [comparison.result]) - plain
+    plain = descendants([v for v in values if v.name not in ("exp", "expm1")], gaps)
+    raised = descendants(values, gaps) - plain
     distances = [
         value
         for value in values
         if (value.name in _JOINS and not plain.isdisjoint(value.inputs) and not raised.isdisjoint(value.inputs))
         or (value.name in ("pow", "square") and value.inputs[0] in plain)
     ]
-    others = descendants([value for value in values if value not in distances], [comparison.result])
+    others = descendants([value for value in values if value not in distances], gaps)
     products = [value for value in structure.products if not others.isdisjoint(value.inputs)]
     reached = descendants(values, distances)
     return None if products else next((v for v in structure.products if not reached.isdisjoint(v.inputs)), None)
@@ -286,10 +288,9 @@ def _find_ratios(structure: Structure) -> None:
             if value.name == "mul" and any(parent in scored and parent not in weighted for parent in value.inputs):
                 structure.products.append(value)
     ratios = [comparison for comparison in structure.comparisons if comparison.result.site in multiplied]
-    for site in {ratio.result.site for ratio in ratios}:
-        product = _weighted_distance(structure, next(r for r in ratios if r.result.site == site))
-        if product:
-            structure.weighted_distance, ratios = product, [r for r in ratios if r.result.site != site]
+    for site in dict.fromkeys(ratio.theirs.site for ratio in ratios):
+        if product := _weighted_distance(structure, [ratio.result for ratio in ratios if ratio.theirs.site == site]):
+            structure.weighted_distance, ratios = product, [ratio for ratio in ratios if ratio.theirs.site != site]
     # Beside a real denominator, `logp - logp.detach()` only routes the gradient.
     real = [comparison for comparison in ratios if not comparison.with_itself]
     routing = [comparison for comparison in ratios if real and comparison.with_itself]

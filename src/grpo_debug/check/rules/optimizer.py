@@ -10,6 +10,7 @@ from grpo_debug.check.rules.base import Failed, Family, Passed, first, require_r
 from grpo_debug.outcomes import counted
 
 FAMILY = Family("Optimizer")
+_LEAST_LOSS_SCALE = 100  # a mean over micro-batches or processes divides by less
 
 
 def _stepped(run: Run) -> list[Update]:
@@ -168,6 +169,14 @@ def grad_clip_misplaced(run: Run) -> Failed | Passed:
     ]
     require(clips, "the script does not clip gradients with torch's own functions")
     for update in updates:
+        if (factor := update.policy_steps[0].after_clip) < 1 / _LEAST_LOSS_SCALE:
+            return Failed(
+                "gradients are clipped while they are still scaled",
+                f"After the clip to {clips[0].limit:g}, they were divided by {1 / factor:.0f} before the step.",
+                {"limit": clips[0].limit, "when": "before unscaling"},
+                [(clips[0].place, "clipped here"), (update.policy_steps[0].place, "unscaled here")],
+                fix="Call `scaler.unscale_(optimizer)` before the clip.",
+            )
         opening, closing = update.measured.backwards[0], update.measured.backwards[-1]
         if clip := first(clip for clip in clips if opening.time < clip.time < closing.time):
             return Failed(

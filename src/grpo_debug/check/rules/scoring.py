@@ -128,7 +128,10 @@ def context_mismatch(run: Run) -> Failed | Passed:
     if shown := passes.with_cause(run, "context"):
         match = shown[1]
         words, evidence = passes.drawn_and_scored(match)
-        if match.first_tokens_agree:
+        if match.shift:
+            side = "next" if match.shift > 0 else "previous"
+            pattern = f"Each action is scored in the {side} step's state: store it with the one that it was chosen in."
+        elif match.first_tokens_agree:
             pattern = "The first token of each completion agrees, so look at what is carried from step to step."
         elif match.differing < 0.9 * match.compared:
             pattern = "Only some rows differ, as when padding is attended to or counted in the positions."
