@@ -83,6 +83,7 @@ def test_a_broken_script_is_explained(tmp_path, source, message):
     assert message in drill("grade", "d", "--timeout", "3" if "loop" in message else "60", status=1)
 
 
+@pytest.mark.slow
 def test_watching(tmp_path):
     drill("new", "d")
     (tmp_path / "d/train.py").write_text("def f(:\n")

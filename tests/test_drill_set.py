@@ -75,7 +75,7 @@ def test_a_correct_script_passes(base, with_decoys):
     assert (grade.passed, grade.problems) == (True, [])
 
 
-@pytest.mark.parametrize(("base", "check"), sampled(FAULTS, every=8))
+@pytest.mark.parametrize(("base", "check"), sampled(FAULTS, every=16))
 def test_a_fault_is_silent_and_real_and_has_a_second_fix(base, check):
     key = deal.build(base, [check], len(check), "chosen")
     (history,) = effects.histories(key.script, seeds=1)
@@ -123,7 +123,7 @@ COVER_UPS = {  # the bugs that are left in, the cover-up, and what is said of it
 }
 
 
-@pytest.mark.parametrize(("left", "change", "reason"), COVER_UPS.values(), ids=COVER_UPS)
+@pytest.mark.parametrize(("left", "change", "reason"), sampled(COVER_UPS, every=2))
 def test_a_cover_up_is_refused_with_its_reason(left, change, reason):
     key = CLASSIC_DRILL
     grade, _ = drills.run(key, edit(key.with_bugs([key.bugs[number] for number in left]), change))

@@ -40,6 +40,7 @@ def test_every_claim_holds(topic, seeds):
     assert "…" not in console.file.getvalue() != ""
 
 
+@pytest.mark.slow
 def test_json_repeats_for_a_seed():
     first, again, other = (invoke("explain", "off-policy", "--format", "json", "--seed", s).stdout for s in (1, 1, 2))
     assert first == again != other

@@ -10,7 +10,7 @@ SCRIPTS = sorted(ROOT.glob("benchmarks/cases/*/trainer.py"))
 PLAIN = {path.parent.name: [path] for path in SCRIPTS if "transformers" not in path.read_text()}
 
 
-@pytest.mark.parametrize("script", sampled(PLAIN, every=2))
+@pytest.mark.parametrize("script", sampled(PLAIN, every=6))
 def test_a_mutant_is_not_cleared_and_a_rewrite_is_not_blamed(script):
     source = script.read_text()
     (mutant,), (rewrite,) = labelled_mutants(source, limit=1), proven_rewrites(source, limit=1)

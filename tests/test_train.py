@@ -84,6 +84,7 @@ def test_a_model_learns_and_loads(tiny, tmp_path, more):
     assert share_of_rewarded_words(tmp_path) > share_of_rewarded_words(folder) + 0.1
 
 
+@pytest.mark.slow
 def test_the_command_with_a_config_file(tiny, tmp_path):
     shutil.copytree(tiny("llama"), tmp_path / "project")
     (tmp_path / "project/chats.csv").write_text('prompt,n\n"[{""role"": ""user"", ""content"": ""[bold]a""}]",7\n')

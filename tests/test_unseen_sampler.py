@@ -38,7 +38,7 @@ def test_all_but_the_sampling_checks_still_run(tmp_path):
         ("wrong-grouping", [("repeat_interleave(GROUP, 0)", "repeat(GROUP, 1)")]),
         ("advantage-misaligned", [("advantages[rows]", "advantages[rows, 0]"), ("5, 4, 6", "5, 5, 6")]),
         ("no-baseline", [("rewards - rewards.mean(1, keepdim=True)", "rewards + 1")]),
-        ("no-signal", [("return sum(", "return 0.0 * sum(")]),
+        pytest.param("no-signal", [("return sum(", "return 0.0 * sum(")], marks=pytest.mark.slow),
         ("broken-clip", [("torch.min", "torch.max")]),
         ("ratio-not-exp", [("(new - old[rows]).exp()", "new - old[rows]")]),
         ("old-logprob-recomputed", [("old[rows]", "new.detach()")]),

@@ -48,3 +48,20 @@ def test_a_link_that_is_missing_is_named(tmp_path, change, link):
     )
     report = check_source(tmp_path, source)
     assert (report.verdict, [gap.link for gap in report.gaps]) == ("unverified", [link])
+
+
+def test_weights_that_are_new_tensors_at_each_step_are_not_blamed(tmp_path):
+    source = """
+import torch
+torch.manual_seed(0)
+weights, states = torch.randn(3, 5), torch.eye(3).repeat_interleave(4, 0)
+for _ in range(4):
+    arms = torch.multinomial((states @ weights).softmax(-1), 1)
+    rewards = arms.view(3, 4).float()
+    advantages = (rewards - rewards.mean(1, keepdim=True)).view(-1, 1)
+    leaf = weights.detach().requires_grad_()
+    loss = -((states @ leaf).log_softmax(-1).gather(1, arms) * advantages).mean()
+    weights = weights - 0.1 * torch.autograd.grad(loss, leaf)[0]
+"""
+    report = check_source(tmp_path, source)
+    assert (report.findings, report.passed, [gap.link for gap in report.gaps]) == ([], [], ["step"])

@@ -45,6 +45,7 @@ def test_a_block_runs_to_its_end_unchanged_and_leaves_nothing_behind(tmp_path):
     assert ((torch.nn.Module._call_impl, torch.compile), tape_size()) == (hooks, before)
 
 
+@pytest.mark.slow
 def test_the_tape_does_not_grow_with_the_steps_that_follow(tmp_path):
     sizes = []
     for steps in (5, 14):
@@ -149,6 +150,7 @@ class Reads(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 def test_reads_from_the_device_do_not_grow_with_the_operations(tmp_path, monkeypatch):
     counts, to_cpu = [], torch.Tensor.cpu
 

@@ -11,6 +11,7 @@ from grpo_debug.outcomes import CLEAN, ERRORS_FOUND, FAILED, INTERRUPTED, NOTHIN
 
 SCHEMA = 1
 NO_LOSS = "no policy-gradient loss was seen"
+REBUILT = "the weights are new tensors in each update, and cannot be followed from one to the next"
 INCOMPLETE = "the checker failed to record part of the run"
 
 Verdict = Literal["faulty", "suspect", "verified", "unverified"]
@@ -163,7 +164,7 @@ class Report:
 
     @property
     def gaps(self) -> list[Gap]:
-        if self.audit is None or not self.was_judged:
+        if self.audit is None or not (self.was_judged or self.why_unjudged == REBUILT):
             return [Gap("run", self.why_unjudged, "Check a run that samples, grades and takes a step.")]
         if self.ending not in ("stopped", "finished"):
             return [Gap("run", "the script was cut short", "Let it run until the checker stops it."), *self.audit.gaps]
@@ -175,8 +176,7 @@ class Report:
 
     @property
     def why_unjudged(self) -> str:
-        is_incomplete = any(entry.reason == INCOMPLETE for entry in self.not_checked)
-        return INCOMPLETE if is_incomplete else NO_LOSS
+        return next((entry.reason for entry in self.not_checked if entry.reason in (INCOMPLETE, REBUILT)), NO_LOSS)
 
     @property
     def exit_status(self) -> int:

@@ -30,7 +30,6 @@ from grpo_debug.check.recording.schema import (
     same_weights,
 )
 
-REBUILT = "the weights are new tensors in each update, and cannot be followed from one to the next"
 LEAST_SIGNAL = 1e-3  # an advantage below it may be rounding
 _USUAL_LOGIT = 20.0  # the largest that a language model tends to give
 _TWIN, _TWINS_SOUGHT = 2e-5, 256  # in a log-prob, between two passes in float32; and for how many tokens

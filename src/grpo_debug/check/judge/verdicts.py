@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from grpo_debug.check.facts import audit, episodes, unseen
-from grpo_debug.check.facts.run import REBUILT, Run
+from grpo_debug.check.facts.run import Run
 from grpo_debug.check.judge import findings, overview
-from grpo_debug.check.model import INCOMPLETE, Account, Draws, Gap, NotChecked, Report
+from grpo_debug.check.model import INCOMPLETE, REBUILT, Account, Draws, Gap, NotChecked, Report
 from grpo_debug.check.recording.schema import Recording, excuse, require
 from grpo_debug.check.rules import RULES, sampling
 from grpo_debug.check.rules.base import Failed, Passed, Rule, require_rollout

@@ -95,7 +95,9 @@ class Meter:
             "starved": {address: notes.at(site) for address, site in step.starved.items()},
             "place": notes.at(step.site),
         }
-        return Step(**{part.name: getattr(step, part.name, None) for part in fields(Step)} | restated)
+        return Step(
+            **{part.name: getattr(step, part.name) for part in fields(Step) if part.name not in restated}, **restated
+        )
 
     def add_gradings(self) -> None:
         slots = {slot.first or slot for update in self._recording.updates for slot in update.slots}
