@@ -106,8 +106,14 @@ class NetworkPass:
         if isinstance(result, Tensor):
             self.rounding = max(self.rounding, _ROUNDING.get(result.dtype, 0.0))
         self.note_layer(tensors)
+
+    def follow_detached(self, tensors: list[Tensor], result: Any) -> None:
+        """Up to the next weights. A maximum that is taken off the logits meets none."""
         if any(tensor is cut for tensor in tensors for cut in self.detached):
-            self.fed_detached.update(part.grad_fn for part in _tensors([result]) if part.grad_fn)
+            if any(isinstance(tensor, torch.nn.Parameter) for tensor in tensors):
+                self.fed_detached.update(part.grad_fn for part in _tensors([result]) if part.grad_fn)
+            elif isinstance(result, Tensor) and result.is_floating_point() and not result.requires_grad:
+                self.detached.append(result)
 
     def note_layer(self, tensors: list[Tensor]) -> None:
         if self.with_gradient and not torch.is_grad_enabled() and any(tensor.grad_fn for tensor in tensors):

@@ -102,6 +102,8 @@ class TorchTap(TorchFunctionMode):
             if name == "detach" and args[0].grad_fn is not None and (site := sites.here()).library is None:
                 thread.network.cut = site
                 thread.network.detached.append(result)
+            elif thread.network.detached:
+                thread.network.follow_detached(_tensors(args, kwargs), result)
             return result
         if (in_place or name == "set_data") and self._optimizers.writes_weights(args[0] if args else None):
             return self._optimizers.write(func, args, kwargs)

@@ -75,6 +75,7 @@ def of(rollout: Rollout) -> Groups:
     found: dict[Slot, Sample] = {}
     constant: list[int] = []
     draws = rollout.draws
+    is_text = draws.autoregressive and (draws.inputs[0] is None or draws.inputs[0].are_ids)
     for update in rollout.updates:
         measured = update.measured
         members: dict[Slot, list[int]] = defaultdict(list)
@@ -92,7 +93,7 @@ def of(rollout: Rollout) -> Groups:
             own = update.join.draw[tokens]
             if slot not in found and (int(own[0]), slot.value) not in earlier:
                 found[slot] = Sample(slot, update, np.array(tokens), own)
-            if slot in found and update.join.exact[tokens].all() and NONE not in own:
+            if slot in found and not is_text and update.join.exact[tokens].all() and NONE not in own:
                 found[slot].draws = np.union1d(found[slot].draws, own)
         if measured.guessed or measured.unit.any() or not update.has_signal:
             constant += update.join.draw[(update.join.draw != NONE) & (measured.unit == 0)].tolist()

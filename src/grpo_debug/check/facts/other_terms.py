@@ -39,6 +39,9 @@ def follow(run: Run, audit: Audit) -> None:
             return
         for penalty in update.penalties:
             _reference(update, penalty, audit)
+            if penalty.one_sided and (penalty.gap or 0) < update.tolerance:
+                detail = "in the reward it ignores log-ratios of one sign, so it is no estimate of the KL"
+                audit.misfits.append(Misfit("KL", detail, None, int(update.trained.sum()), _term(update, penalty)))
         if any(misfit.factor == "reference" for misfit in audit.misfits):
             return
         sampled = [penalty for penalty in update.penalties if penalty.stiffness is not None]

@@ -164,18 +164,20 @@ def _outside_gradient(probe: Probe, notes: Notes) -> Penalty | None:
             foreign = [side for side in pair if structure.origin(side) not in found.scores][-1:]
         if len(foreign) == 2:  # the sampler is a copy of the policy
             foreign = [side for side in foreign if structure.addresses(side).isdisjoint(old)]
-        effect, coefficient = _effect_of_raising(probe, foreign[0]) if len(foreign) == 1 else (None, None)
+        effect, coefficient, one_sided = (
+            _effect_of_raising(probe, foreign[0]) if len(foreign) == 1 else (None, None, False)
+        )
         if effect:
             gap = float(np.nanmax(np.abs(as_array(value.data))))
             penalty = _penalty(
                 found, value, foreign[0], "a constant" if effect == "detached" else IN_REWARD, effect, gap, notes
             )
-            penalty.coefficient = coefficient
+            penalty.coefficient, penalty.one_sided = coefficient, one_sided
             return penalty
     return None
 
 
-def _effect_of_raising(probe: Probe, reference: Value) -> tuple[Effect | None, float | None]:
+def _effect_of_raising(probe: Probe, reference: Value) -> tuple[Effect | None, float | None, bool]:
     """A sample that the reference likes better should be rewarded more."""
     advantages = probe.structure.advantages
     rewards = [stage.rewards for advantage in advantages for stage in advantage.earlier or [advantage]]
@@ -186,10 +188,16 @@ def _effect_of_raising(probe: Probe, reference: Value) -> tuple[Effect | None, f
         return sum(float(np.nansum(as_array(trial[value]) - as_array(value.data))) for value in rewards)
 
     if reference in replay.values:
-        total, one = change(FAR), change(FAR * (np.arange(reference.size) == 0).reshape(reference.shape))
-        return None if abs(total) < NEAR**2 else "pulls" if total > 0 else "pushes", abs(one) / FAR or None
+        up, down = change(FAR), change(-FAR)
+        least, most = sorted((abs(up), abs(down)))
+        if most < NEAR**2:
+            return None, None, False
+        # An estimator other than k1 charges both ways.
+        pulls = up < 0 if up * down > 0 else up > down
+        one = change(FAR * (np.arange(reference.size) == 0).reshape(reference.shape))
+        return "pulls" if pulls else "pushes", abs(one) / FAR or None, least < NEAR * most
     reading = probe.read({**probe.level, **probe.advantages(0.0), reference: like(reference, recorded + FAR)})
     total = float(np.nansum(reading.weights - probe.idle.weights))
     if abs(total) > NEGLIGIBLE:
-        return "pulls" if total > 0 else "pushes", None
-    return "detached" if abs(reading.loss - probe.idle.loss) > NEGLIGIBLE else None, None
+        return "pulls" if total > 0 else "pushes", None, False
+    return "detached" if abs(reading.loss - probe.idle.loss) > NEGLIGIBLE else None, None, False

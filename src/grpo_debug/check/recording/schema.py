@@ -215,6 +215,7 @@ class Penalty:
     reached: Array | None = None  # the tokens that it gives gradient to
     by_ratio: bool = False  # it is multiplied by the importance ratio
     pooled: bool = False  # one token's log-ratio changes the pull on others
+    one_sided: bool = False  # in the reward, it ignores log-ratios of one sign
     is_old: bool = False  # the reference is the ratio's denominator
 
 

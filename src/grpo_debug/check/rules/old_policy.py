@@ -99,7 +99,9 @@ def old_logprob_recomputed(run: Run) -> Failed | Passed:
         evidence = {"steps_since_draw": len(update.steps_since_draw), "largest_log_prob_change": moved}
         change = "the weights had moved" if moved is None else f"log-probs had moved by up to {moved:.3g}"
         detail = f"After {counted(len(update.steps_since_draw), 'step')}, {change}"
-        if _is_decoupled(update):
+        # A weight that bridged the gap before the first step, and no longer does, stayed behind the denominator.
+        stays_behind = not surrogate.correction(update) and surrogate.correction(run.leading[0]) == "corrects"
+        if _is_decoupled(update) and not (stays_behind and ratio and update.join.sure[update.trained].all()):
             continue
         if ratio is None:
             return Failed(
