@@ -11,14 +11,15 @@ from grpo_debug.check.capture.tape import Step
 from grpo_debug.check.capture.weights import samples
 from grpo_debug.check.recording.schema import Array
 
+_ENTRIES = 512  # of each gradient: they are read four times for each step
 _ROUNDINGS = 16  # that rescaling a gradient may add up to
 _LEAST_COSINE = 0.2  # clamping or normalising a gradient by hand keeps it well above this
 _LEAST_AGREEMENT, _ENOUGH_ENTRIES = 0.25, 32  # of signs: a first step of SGD or Adam has 1, and chance about 0
 _NEGLIGIBLE = 1e-3  # of the whole gradient's norm
 
 
-def gradient_samples(parameters: dict[int, Tensor]) -> dict[int, Array]:
-    return samples({address: p.grad for address, p in parameters.items() if p.grad is not None})
+def gradient_samples(parameters: dict[int, Tensor], entries: int = _ENTRIES) -> dict[int, Array]:
+    return samples({address: p.grad for address, p in parameters.items() if p.grad is not None}, entries)
 
 
 def ignores_gradient(before: Array, change: Array, gradient: Array, others: list[Array]) -> bool:
@@ -42,7 +43,7 @@ class Handover:
 
     def computed(self, gradients: dict[int, Tensor], are_accumulated: bool) -> None:
         self._is_whole = are_accumulated or not self._computed
-        self._computed, self.touched = samples(gradients), None
+        self._computed, self.touched = samples(gradients, _ENTRIES), None
         self._factor, self._was_clipped = 1.0, False
         self._altered, self._is_turned, self._is_negated = 0.0, False, False
 

@@ -20,13 +20,14 @@ from grpo_debug.check.capture.recorder import Recorder
 from grpo_debug.check.capture.sites import Site
 from grpo_debug.check.capture.tape import Backward, GradientClip, Step, Value
 from grpo_debug.check.capture.tracker import is_plain, leaves
-from grpo_debug.check.capture.weights import digest, sample
+from grpo_debug.check.capture.weights import SAMPLED_ENTRIES, digest, sample
 from grpo_debug.check.recording.schema import Array
 
 
 def _gradient_digests(parameters: dict[int, Tensor]) -> dict[int, int]:
     """Of the parameters that hold a gradient other than zero."""
-    return {address: digest(entries) for address, entries in gradient_samples(parameters).items() if entries.any()}
+    sampled = gradient_samples(parameters, SAMPLED_ENTRIES)
+    return {address: digest(entries) for address, entries in sampled.items() if entries.any()}
 
 
 class OptimizerWatch:

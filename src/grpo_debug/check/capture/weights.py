@@ -16,9 +16,9 @@ from grpo_debug.check.recording.schema import Array
 SAMPLED_ENTRIES = 8192
 
 
-def _spread(tensor: Tensor) -> Tensor:
+def _spread(tensor: Tensor, entries: int = SAMPLED_ENTRIES) -> Tensor:
     flat = (tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()).reshape(-1)
-    stride = (flat.numel() // SAMPLED_ENTRIES) | 1  # odd, so that it does not walk down one column
+    stride = (flat.numel() // entries) | 1  # odd, so that it does not walk down one column
     return flat[::stride].to(torch.float32, copy=True)
 
 
@@ -27,11 +27,11 @@ def sample(tensor: Tensor) -> Tensor:
     return _spread(tensor).cpu()
 
 
-def samples(tensors: Mapping[int, Tensor]) -> dict[int, Array]:
+def samples(tensors: Mapping[int, Tensor], entries: int = SAMPLED_ENTRIES) -> dict[int, Array]:
     """The same for many, with one transfer from each device, as every transfer waits for it."""
     found: dict[int, Array] = {}
     for device in {tensor.device for tensor in tensors.values()}:
-        parts = {key: _spread(tensor) for key, tensor in tensors.items() if tensor.device == device}
+        parts = {key: _spread(tensor, entries) for key, tensor in tensors.items() if tensor.device == device}
         ends = np.cumsum([len(part) for part in parts.values()])
         found.update(zip(parts, np.split(torch.cat(list(parts.values())).cpu().numpy(), ends[:-1]), strict=True))
     return found
