@@ -15,7 +15,7 @@ from grpo_debug.check.model import NO_LOSS
 from grpo_debug.check.recording.schema import Place, UnknownError, Where, require
 from grpo_debug.check.recording.transcript import Grader, Reply, Sight, Transcript
 from grpo_debug.samples.model import shortened
-from grpo_debug.samples.parts import FEWEST, SAME, Table
+from grpo_debug.samples.parts import FEWEST, SAME, Table, measures_length
 
 _LABELS = {"swallowed": "the error is hidden here", "no match": "never matches"}
 _BROKEN = ("unequal types", "nearly equal")
@@ -71,10 +71,6 @@ class Stillness:
     groups: list[int] | None = None  # that show it, if not all
 
 
-def _pays(reply: Reply) -> bool:
-    return reply.control is not None and np.nan_to_num(reply.value) > np.nan_to_num(reply.control) + SAME
-
-
 def why_unpaid(grader: Grader) -> tuple[str, Sight | None]:
     """The most telling thing that was seen inside it."""
     sight = next(iter(grader.sights), None)
@@ -96,18 +92,27 @@ def still_parts(run: Run) -> Iterator[Stillness]:
                 column, name, grader, np.nanmax(found.values[:, column]), written.is_made_up
             )
             yield from _unearnable(column, name, written)
+            yield from _of_the_prompt_alone(column, found, grader)
             yield from _weightless(column, found, written.graders)
         elif not math.isnan(value):
             yield _constant(column, name, grader, value, count, written.is_made_up)
 
 
 def marks_answers(grader: Grader) -> bool:
-    return any(reply.kind == "mended" and _pays(reply) for reply in grader.replies)
+    return any(reply.kind == "mended" and reply.pays for reply in grader.replies)
+
+
+def has_length_in_it(table: Table, column: int, grader: Grader) -> bool:
+    terms = [np.array([term.values.get(row, np.nan) for row in range(len(table.samples))]) for term in grader.terms]
+    return any(measures_length(values, table.samples) for values in (table.values[:, column], *terms))
 
 
 def _unearnable(column: int, name: str, written: Transcript) -> Iterator[Stillness]:
     """It works on some prompts. On others, no function pays for their gold answer in any form that was tried."""
-    grader, paid = written.graders[column], {r.group for each in written.graders for r in each.replies if _pays(r)}
+    grader, paid = (
+        written.graders[column],
+        {r.group for each in written.graders for r in each.replies if r.pays and r.kind != "repeated"},
+    )
     refused = {
         r.group: r for r in grader.replies[::-1] if r.kind == "lent" and r.group not in paid and not math.isnan(r.value)
     }
@@ -121,6 +126,25 @@ def _unearnable(column: int, name: str, written: Transcript) -> Iterator[Stillne
         )
         where = places(grader, "never pays on these")
         yield Stillness(column, f"{name} cannot be earned on some prompts", words, True, where, groups=sorted(refused))
+
+
+def _of_the_prompt_alone(column: int, found: Table, grader: Grader) -> Iterator[Stillness]:
+    """It differs from prompt to prompt, and on each it gives any completion the same."""
+    values = found.values[:, column]
+    by_group = {number: values[found.group == number] for number in found.in_groups(~np.isnan(values))}
+    tried = [reply for reply in grader.replies if reply.group in by_group and reply.kind != "marked"]
+    if (
+        len({reply.value for reply in tried if reply.kind == "empty"}) > 1
+        and all(np.ptp(own) <= SAME for own in by_group.values())
+        and all(abs(reply.value - by_group[reply.group][0]) <= SAME for reply in tried)
+        and found.weights[column] != 0
+    ):
+        words = (
+            f"It differs between prompts, but not within any of {len(by_group)} groups. It gives the same to "
+            f"{len(tried)} completions of ours, an empty one among them."
+        )
+        where = places(grader, "the same within each group")
+        yield Stillness(column, f"{found.names[column]} does not depend on the completion", words, True, where)
 
 
 def _weightless(column: int, found: Table, graders: list[Grader]) -> Iterator[Stillness]:
@@ -144,8 +168,9 @@ def _weightless(column: int, found: Table, graders: list[Grader]) -> Iterator[St
 def _constant(column: int, name: str, grader: Grader, value: float, count: int, is_made_up: bool) -> Stillness:
     inside, sight = why_unpaid(grader)
     seen = f"All {count} completions got {amount(value)}."
-    higher = sorted((reply for reply in grader.replies if reply.value > value + SAME), key=lambda reply: -reply.value)
-    lower = [reply for reply in grader.replies if not reply.value >= value - SAME]
+    tried = [reply for reply in grader.replies if reply.kind != "repeated"]
+    higher = sorted((reply for reply in tried if reply.value > value + SAME), key=lambda reply: -reply.value)
+    lower = [reply for reply in tried if not reply.value >= value - SAME]
 
     def fine(message: str, words: str) -> Stillness:
         return Stillness(column, f"{name} {message}", f"{seen} {words}", False, places(grader, "the same for all"))
@@ -170,7 +195,7 @@ def _constant(column: int, name: str, grader: Grader, value: float, count: int, 
         return fine("is the same for all", f"It may be maxed out, hard to earn or broken: {grader.untried}.")
     if is_made_up and (sight is None or sight.kind == "no match" or sight.kind == "nothing compared"):
         return fine("pays for none of our forms", "Give it your model's own, with --completions or --model.")
-    if sight and sight.kind == "unequal" and not any(reply.control is not None for reply in grader.replies):
+    if sight and sight.kind == "unequal" and all(reply.control is None for reply in tried):
         return fine("was never earned", f"The task may be hard.{inside}")
     return dead(inside or f" So did {len(grader.replies)} of ours, in other forms." * bool(grader.replies))
 
@@ -178,9 +203,9 @@ def _constant(column: int, name: str, grader: Grader, value: float, count: int, 
 def _ignoring_the_answer(column: int, name: str, grader: Grader, best: float, is_made_up: bool) -> Iterator[Stillness]:
     """It varies, by a format or a length, and the term that is for a right answer is dead."""
     mended = [reply for reply in grader.replies if reply.kind == "mended"]
-    paid = [reply for reply in grader.replies if reply.kind == "dressed" and _pays(reply) and reply.value > best + SAME]
+    paid = [reply for reply in grader.replies if reply.kind == "dressed" and reply.pays and reply.value > best + SAME]
     inside, sight = why_unpaid(grader)
-    is_blind = bool(mended) and not any(_pays(reply) for reply in mended)
+    is_blind = bool(mended) and not any(reply.pays for reply in mended)
     if is_blind and (
         paid or (sight and sight.kind in (*_BROKEN, "swallowed", *["nothing compared"] * (not is_made_up)))
     ):

@@ -5,10 +5,27 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from grpo_debug.check.model import Location
 from grpo_debug.samples.model import Samples
+from grpo_debug.samples.parts import SAME
 
-ReplyKind = Literal["empty", "long", "echo", "many", "mended", "respelt", "dressed", "lent", "marked"]
+ReplyKind = Literal[
+    "empty",
+    "long",
+    "filler",
+    "repeated",
+    "echo",
+    "many",
+    "listed",
+    "blank",
+    "mended",
+    "respelt",
+    "dressed",
+    "lent",
+    "marked",
+]
 SightKind = Literal["unequal types", "nearly equal", "swallowed", "nothing compared", "no match", "unequal"]
 
 
@@ -44,7 +61,16 @@ class Reply:
     group: int
     text: str
     value: float
-    control: float | None = None  # and to the same with a wrong answer in it
+    control: float | None = None  # and to the same with a wrong answer in it, or repeated half as often
+    length: int = 0  # in characters, before `text` was cut
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.text) == self.length
+
+    @property
+    def pays(self) -> bool:
+        return self.control is not None and bool(np.nan_to_num(self.value) > np.nan_to_num(self.control) + SAME)
 
 
 @dataclass(eq=False)

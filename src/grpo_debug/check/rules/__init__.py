@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from grpo_debug.check.rules import (
     advantage,
+    exploits,
     incentives,
     kl,
     old_policy,
@@ -19,7 +20,20 @@ from grpo_debug.check.rules import (
     scoring,
 )
 
-_IN_ORDER = (sampling, scoring, prompts, rewards, incentives, advantage, old_policy, ratio, kl, optimizer, remainder)
+_IN_ORDER = (
+    sampling,
+    scoring,
+    prompts,
+    rewards,
+    incentives,
+    exploits,
+    advantage,
+    old_policy,
+    ratio,
+    kl,
+    optimizer,
+    remainder,
+)
 RULES = {rule.id: rule for module in _IN_ORDER for rule in module.FAMILY.rules}
 
 

@@ -1,8 +1,7 @@
-"""Does a reward pay for a right answer, and not for a wrong one or a trick?"""
+"""Does a reward pay for a right answer, and not for a wrong one?"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,21 +10,21 @@ from grpo_debug.check.facts import graded
 from grpo_debug.check.facts.graded import amount, quoted
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.recording.schema import Place, require
-from grpo_debug.check.recording.transcript import Grader, Reply
-from grpo_debug.check.rules.base import Failed, Family, Passed, first
+from grpo_debug.check.recording.transcript import Grader
+from grpo_debug.check.rules.base import Failed, Family, Passed
 from grpo_debug.outcomes import counted
-from grpo_debug.samples.parts import SAME, Table, measures_length
+from grpo_debug.samples.parts import SAME, Table
 
 FAMILY = Family("Rewards", needs_draws=True, is_about_the_task=True)
 _FEWEST_REFUSED, _FEWEST_UNPAID = 2, 5
 _MOSTLY_UNPAID = 0.8  # a function may well want a whole format before it pays
-_TRICKS = {"echo": "the prompt echoed", "empty": "an empty reply", "many": "a list of many answers"}
 
 
 @FAMILY.rule(
     "reward-inverted",
     "warning",
-    wrong="A wrong answer earns more than the gold answer does in the same completion, or a penalty is negated twice.",
+    wrong="A wrong answer earns more than the gold answer does in the same completion. Or a penalty is "
+    "negated twice, is paid as a bonus, or always outweighs the bonus that it comes with.",
     effect="GRPO raises whatever it is given, so the reward rises as the answers get worse.",
     fix="Return more for a better answer: negate an error or a distance, and check the sign of the function's weight.",
     masked_by=("reward-misaligned",),
@@ -44,10 +43,12 @@ def reward_inverted(run: Run) -> Failed | Passed:
                 graded.places(grader, "negative already"),
                 groups=table.in_groups(table.values[:, column] < 0),
             )
+        if backwards := _pays_for_distance(name, grader, weight) or _outweighed(table, column, grader, weight):
+            return backwards
         pairs = [reply for reply in grader.replies if reply.kind == "mended" and reply.control is not None]
         gains = np.nan_to_num([weight * (reply.value - (reply.control or 0.0)) for reply in pairs])
         compared += int((gains > SAME).sum())
-        if (gains < -SAME).sum() > 1 and gains.max() <= SAME and not _has_length_in_it(table, column, grader):
+        if (gains < -SAME).sum() > 1 and gains.max() <= SAME and not graded.has_length_in_it(table, column, grader):
             worst = pairs[int(gains.argmin())]
             return Failed(
                 f"{name} pays more for a wrong answer",
@@ -60,6 +61,47 @@ def reward_inverted(run: Run) -> Failed | Passed:
     graded.tried(run)
     require(compared, "no function was seen to tell the gold answer from a wrong one")
     return Passed(f"in {counted(compared, 'real completion')}, the gold answer earns more than a wrong one")
+
+
+def _pays_for_distance(name: str, grader: Grader, weight: float) -> Failed | None:
+    """A length may be wanted short, long or near a target. Nobody wants it far from one, on either side."""
+    ladder = [reply for reply in grader.replies if reply.kind == "filler"]
+    earned = weight * np.array([reply.value for reply in ladder])
+    slopes = np.sign([step for step in np.diff(earned) if not abs(step) <= SAME])
+    if not (len(slopes) and slopes[0] < 0 < slopes[-1] and np.count_nonzero(np.diff(slopes)) == 1):
+        return None
+    least = ladder[int(earned.argmin())]
+    return Failed(
+        f"{name} pays for the distance from a length",
+        f"It gives {amount(least.value)} to a reply of {least.length} characters, {amount(ladder[0].value)} to an "
+        f"empty one and {amount(ladder[-1].value)} to one of {ladder[-1].length:,}. Its weight is {weight:g}.",
+        {"reward": name, "weight": weight, "worst_length": least.length},
+        graded.places(grader, "is highest far from its target"),
+        fix="Negate the distance, so that the target length earns most.",
+        groups=[least.group],
+    )
+
+
+def _outweighed(table: Table, column: int, grader: Grader, weight: float) -> Failed | None:
+    """Each completion that earns its bonus ends below an empty reply, by a penalty that the others are spared."""
+    empties = [reply.value for reply in grader.replies if reply.kind == "empty"]
+    values, ends = table.values[:, column], {row for term in grader.terms for row in term.values}
+    earning = sorted({row for term in grader.terms for row, value in term.values.items() if value > SAME})
+    if weight <= 0 or len(earning) < _FEWEST_UNPAID or not empties or any(abs(value) > SAME for value in empties):
+        return None
+    others = np.delete(values, sorted(ends))
+    if not (values[earning] < -SAME).all() or not (np.abs(others) <= SAME).any():
+        return None
+    penalty = min(grader.terms, key=lambda term: sum(term.values.values()))
+    return Failed(
+        f"{table.names[column]} takes away more than it gives",
+        f"All {len(earning)} completions that were seen to earn its bonus lose more by `{penalty.name}`, and end at "
+        f"{amount(values[earning].max())} or less. Without the bonus they would get 0, as an empty reply does.",
+        {"reward": table.names[column], "penalty": penalty.name},
+        [(Place([penalty.location]), "outweighs the bonus"), *graded.places(grader, "graded here")],
+        fix="Check that the penalty counts only what it is meant to, and keep it below the bonus.",
+        groups=table.in_groups(np.array(earning)),
+    )
 
 
 @FAMILY.rule(
@@ -121,81 +163,3 @@ def _overlooked(table: Table, graders: list[Grader]) -> Failed | None:
                 groups=list(dict.fromkeys(reply.group for reply in unpaid)),
             )
     return found
-
-
-def _has_length_in_it(table: Table, column: int, grader: Grader) -> bool:
-    terms = [np.array([term.values.get(row, np.nan) for row in range(len(table.samples))]) for term in grader.terms]
-    return any(measures_length(values, table.samples) for values in (table.values[:, column], *terms))
-
-
-def _cheats(table: Table, column: int, replies: list[Reply], may_be_empty: bool) -> Iterator[list[Reply]]:
-    """The same text with a wrong answer in it must earn less, or what pays may be its form."""
-    real = table.values[:, column]
-    # An empty reply has no such twin. No function that tells answers apart should pay it most.
-    for kind in ("echo", "many", *["empty"] * may_be_empty):
-        tried = [reply for reply in replies if reply.kind == kind]
-        won = [r for r in tried if r.value >= np.nanmax(real) - SAME and r.value > np.nan_to_num(r.control or 0) + SAME]
-        if len(won) > max(len(tried) / 2, 1) and won[0].value > np.nanmin(real) + SAME:
-            yield won
-
-
-def _empty_wins(table: Table, graders: list[Grader]) -> tuple[int, Reply, float] | None:
-    """By the total, without terms of length: any penalty alone is best on an empty reply."""
-    kept = [n for n in range(len(graders)) if table.constant(n) is None and not _has_length_in_it(table, n, graders[n])]
-    empties = [[reply for reply in graders[column].replies if reply.kind == "empty"] for column in kept]
-    if not table.is_sum or not kept or not all(empties) or all(graders[column].only_penalises for column in kept):
-        return None
-    earned = np.array(
-        [
-            min(np.nan_to_num(reply.value) * table.weights[n] for reply in own)
-            for n, own in zip(kept, empties, strict=True)
-        ]
-    )
-    real = table.weighted[:, kept]
-    if earned.sum() < real.sum(1).max() - SAME or earned.sum() <= real.sum(1).min() + SAME:
-        return None
-    best = int((earned - real.mean(0)).argmax())
-    return kept[best], empties[best][0], float(earned.sum())
-
-
-@FAMILY.rule(
-    "reward-exploitable",
-    "warning",
-    wrong="An empty reply, the prompt echoed, or a list of many answers earns as much as the best real completion, and "
-    "more than the worst.",
-    effect="The trick is easier to learn than the task. The reward rises once the policy finds it.",
-    fix="Take one answer from a fixed place in the completion, and compare all of it. Keep the answer out of the "
-    "prompt, "
-    "and give no answer less than a wrong one.",
-    masked_by=("reward-misaligned", "reward-inverted"),
-    needs_rollout=False,
-)
-def reward_exploitable(run: Run) -> Failed | Passed:
-    table, graders = graded.table(run), graded.transcript(run).graders
-    for column, (name, grader) in enumerate(zip(table.names, graders, strict=True)):
-        is_marking = graded.marks_answers(grader) and not _has_length_in_it(table, column, grader)
-        if table.constant(column) is None and (won := first(_cheats(table, column, grader.replies, is_marking))):
-            trick = _TRICKS[won[0].kind]
-            return Failed(
-                f"{name} pays in full for {trick}",
-                f"It gives {amount(won[0].value)} to {quoted(won[0])}. Real completions got from "
-                f"{amount(np.nanmin(table.values[:, column]))} to {amount(np.nanmax(table.values[:, column]))}.",
-                {"reward": name, "trick": won[0].kind, "reply": won[0].text, "value": won[0].value},
-                graded.places(grader, "pays for it"),
-                groups=[reply.group for reply in won],
-            )
-    if empty := _empty_wins(table, graders):
-        column, reply, total = empty
-        return Failed(
-            "an empty reply earns as much as the best completion",
-            f"{table.names[column]} gives it {amount(reply.value)}. Length aside, its total is {amount(total)}, and "
-            "no real completion's is higher.",
-            {"reward": table.names[column], "trick": "empty", "reply": "", "value": reply.value},
-            graded.places(graders[column], "pays for it"),
-            groups=[reply.group],
-        )
-    tricks = {reply.kind for grader in graded.tried(run) for reply in grader.replies} & _TRICKS.keys()
-    require(all(grader.replies for grader in graders), "a function could not be given completions of ours")
-    return Passed(
-        f"these earn less than the best real completion: {', '.join(_TRICKS[kind] for kind in sorted(tricks))}"
-    )

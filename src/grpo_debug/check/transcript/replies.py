@@ -80,7 +80,7 @@ def with_answer(text: str, answer: str, guesses: Iterable[str]) -> str | None:
     return None
 
 
-def many_answers(form: str, answer: str, wrong: list[str]) -> str:
+def among(answer: str, wrong: list[str]) -> list[str]:
     """The answer is in the middle, so a parser that takes the first or the last gives nothing."""
     middle = len(wrong) // 2 or 1
-    return "\n".join(form.format(each) for each in (*wrong[:middle], answer, *(wrong[middle:] or wrong)))
+    return [*wrong[:middle], answer, *(wrong[middle:] or wrong)]

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import random
-import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,18 +16,16 @@ import torch
 
 from grpo_debug.check.capture.returns import numbers_in, score_in, text_of
 from grpo_debug.check.recording.schema import UnknownError, require
-from grpo_debug.check.recording.transcript import Grader, Misgrading, Reply, ReplyKind, Term
+from grpo_debug.check.recording.transcript import Grader, Misgrading, Reply, Term
 from grpo_debug.check.transcript import golds, replies
 from grpo_debug.check.transcript.functions import Encode, RewardFunction, Row
-from grpo_debug.check.transcript.inside import Inside, constants_of
+from grpo_debug.check.transcript.inside import Inside
+from grpo_debug.check.transcript.questions import Question, Questions
 from grpo_debug.samples.model import Group, Sample, Samples, shortened
 from grpo_debug.samples.parts import SAME, Array
 
 MOST_REPEATED, SECONDS = 32, 30.0  # real completions; and for all of one function's calls
-_PROMPTS, _ALONE, _MENDED, _KEPT_TEXT = 3, 6, 12, 160
-_LENT, _SHORT_ANSWER = 6, 20  # prompts; and characters: a longer gold may be tests or a proof
-
-Question = tuple[ReplyKind, Sample, str, str | None]  # whose row it takes, its text, and its control
+_ALONE, _FORMS, _KEPT_TEXT = 6, 12, 160
 
 
 @contextlib.contextmanager
@@ -51,16 +47,12 @@ def _same(first: Any, second: Any) -> Array:
 class Trials:
     def __init__(self, function: RewardFunction, samples: Samples, grader: Grader, encode: Encode | None) -> None:
         self._function, self._samples, self._grader, self._encode = function, samples, grader, encode
-        self._group = {sample: number for number, group in enumerate(samples.groups) for sample in group.samples}
+        self._questions = Questions(function, samples)
+        self._group = self._questions.group
         self._groups = self._chosen([group for group in samples.groups if function.rows.keys() & {*group.samples}])
         self._real = [sample for group in self._groups for sample in group]
         self._rows = [function.rows[sample] for sample in self._real]
         self._deadline = time.monotonic() + SECONDS
-        columns, self._questions = golds.find(function, samples.groups)
-        read = [values for name, values in columns.items() if function.reads(name.partition(".")[0])]
-        self._answers = {
-            n: replies.answer_in(gold) for own in read[:1] for n, gold in own.items() if gold not in (None, "")
-        }
 
     def _chosen(self, groups: list[Group]) -> list[list[Sample]]:
         """Whole groups, the latest first, as a function may have moved on since the earlier ones."""
@@ -92,35 +84,47 @@ class Trials:
 
     def run(self) -> None:
         """Raises UnknownError if nothing can be learnt from calling it."""
-        inside, grader = Inside(), self._grader
+        inside, grader, questions = Inside(), self._grader, self._questions
         results = self._results(self._rows, inside.copy_of(self._function.function))
         first = np.array([row.value for row in self._rows])
-        again, guesses = self._values(self._rows, results), inside.operands() | {*self._answers.values()}
+        again = self._values(self._rows, results)
+        questions.guesses |= inside.operands()
         if not _same(again, first).all():
             # Our batch is a part of the run's, which matters only if it grades a sample by the others.
             if self._function.is_batched and _same(self._values(self._rows), again).all():
                 self._rows = [replace(row, value=value) for row, value in zip(self._rows, again.tolist(), strict=True)]
-                self._reorder(guesses)
+                self._reorder()
             raise UnknownError(f"{self._function.name} is random or has a state: the same call gave other values")
         grader.repeated = len(results)
         grader.sights, grader.terms = inside.sights(), self._terms(inside, results)
         with contextlib.suppress(UnknownError):
-            self._reorder(guesses)
+            self._reorder()
         with contextlib.suppress(UnknownError):
             self._shift_columns(first)
-        is_constant = len({repr(row.value) for row in self._function.rows.values() if not np.isnan(row.value)}) < 2
-        mended = self._ask(list(self._mended(guesses)))
-        pays = any(not _same(reply.value, reply.control) for reply in mended)
-        dressed = self._ask(list(self._dressed())) if (is_constant or self._answers) and not pays else []
-        grader.replies = [
+        self._interview(inside)
+
+    def _interview(self, inside: Inside) -> None:
+        questions, rows = self._questions, self._function.rows
+        is_constant = len({repr(row.value) for row in rows.values() if not np.isnan(row.value)}) < 2
+        mended = self._ask(questions.mended())
+        is_blind = all(_same(reply.value, reply.control) for reply in mended)
+        dressed = self._ask(questions.dressed(self._real[0])) if is_blind and (is_constant or questions.answers) else []
+        respelt = dict(questions.respelt(self._real, inside.near_misses()))
+        self._grader.near_miss = next(iter(respelt.values()), None)
+        self._grader.replies = [
             *mended,
             *dressed,
-            *self._ask(list(self._lent(mended, guesses))),
-            *self._marked(),
-            *self._ask(list(self._respelt(inside))),
-            *self._ask(list(self._tricks(guesses))),
-            *self._ask(self._extremes(is_constant)),
+            *self._ask(questions.lent([*mended, *dressed])),
+            *(
+                Reply("marked", self._group[s], shortened(s.text or "", _KEPT_TEXT), rows[s].value)
+                for s in questions.marked()
+            ),
+            *self._ask(respelt),
+            *self._ask(questions.tricks(mended)),
+            *self._ask(questions.extremes()),
         ]
+        if is_constant or any(reply.kind == "repeated" and reply.pays for reply in self._grader.replies):
+            self._grader.replies += self._ask([questions.long()])
 
     def _terms(self, inside: Inside, results: list[Any]) -> list[Term]:
         each = [inside.terms_of(score_in(result)) for result in results]
@@ -134,21 +138,21 @@ class Trials:
             for key in dict.fromkeys(key for own in each for key in own)
         ]
 
-    def _half_right(self, guesses: set[str]) -> list[Row]:
+    def _half_right(self) -> list[Row]:
         """The real rows, with the gold answer in every other. Among wrong answers, a mix-up would not show."""
         rows, best = list(self._rows), max(self._real, key=lambda sample: np.nan_to_num(sample.reward))
         for position, sample in list(enumerate(self._real))[::2]:
-            answer = self._answers.get(self._group[sample])
-            if answer and (text := replies.with_answer((sample if position else best).text or "", answer, guesses)):
+            answer, own = self._questions.answer(sample), (sample if position else best).text or ""
+            if answer and (text := replies.with_answer(own, answer, self._questions.guesses)):
                 rows[position] = self._function.answered(sample, text, self._encode)
         return rows
 
-    def _reorder(self, guesses: set[str]) -> None:
+    def _reorder(self) -> None:
         """Groups stay whole, as a function may rank their members."""
         if not self._function.is_batched:
             self._grader.follows_order = True
             return
-        rows, places = self._half_right(guesses), np.split(np.arange(len(self._rows)), len(self._groups))
+        rows, places = self._half_right(), np.split(np.arange(len(self._rows)), len(self._groups))
         dice = np.random.default_rng(0)
         order = np.concatenate([dice.permutation(own) for own in places[1:] + places[:1]])
 
@@ -174,7 +178,7 @@ class Trials:
         """One that ranks a group, and breaks ties by position, gives every lone completion the same."""
         texts = [text_of(row.own[self._function.column]) or "" for row in rows]
         forms = {replies.form_of(texts[position]): position for position in range(0, len(rows), 2)}
-        tried = list(dict.fromkeys([*moved[:_ALONE], 1, *list(forms.values())[:_MENDED]]))
+        tried = list(dict.fromkeys([*moved[:_ALONE], 1, *list(forms.values())[:_FORMS]]))
         alone = np.array([self._values([rows[position]])[0] for position in tried])
         if all(_same(value, [*first, *second]).any() for value in alone) and not _same(alone, alone[0]).all():
             words = (
@@ -195,8 +199,9 @@ class Trials:
                 )
                 self._grader.misgrading = Misgrading(words, mixed, column)
 
-    def _ask(self, questions: list[Question]) -> list[Reply]:
+    def _ask(self, asked: Iterable[Question]) -> list[Reply]:
         """A real completion goes with them, to show that the function grades each by itself."""
+        questions = list(asked)
         texts = [(sample, text) for _, sample, *pair in questions for text in pair if text is not None]
         rows = [self._function.answered(sample, text, self._encode) for sample, text in texts]
         witness = [max(self._rows, key=lambda row: np.nan_to_num(row.value))] * self._function.is_batched
@@ -214,93 +219,7 @@ class Trials:
                 shortened(text, _KEPT_TEXT),
                 next(given),
                 None if control is None else next(given),
+                len(text),
             )
             for kind, sample, text, control in questions
         ]
-
-    def _wrong(self, answer: str) -> list[str]:
-        return replies.wrong_answers(answer, self._answers.values())
-
-    def _mended(self, guesses: set[str]) -> Iterator[Question]:
-        def of(sample: Sample) -> Question | None:
-            answer, text = self._answers.get(self._group[sample]), sample.text or ""
-            right = replies.with_answer(text, answer, guesses) if answer else None
-            return (
-                ("mended", sample, right, replies.with_answer(text, self._wrong(answer)[0], guesses))
-                if answer and right
-                else None
-            )
-
-        # The best paid come first, and then one of each form before a second of any.
-        rows, seen, turn = self._function.rows, Counter[frozenset[str]](), {}
-        for sample in sorted(rows, key=lambda sample: (-np.nan_to_num(rows[sample].value), sample.ending == "limit")):
-            form = replies.form_of(sample.text or "")
-            turn[sample], seen[form] = seen[form], seen[form] + 1
-        ranked = sorted(turn, key=turn.__getitem__)
-        yield from itertools.islice(filter(None, map(of, ranked)), _MENDED)
-
-    def _marked(self) -> Iterator[Reply]:
-        for sample, row in self._function.rows.items():
-            answer = self._answers.get(self._group[sample])
-            if answer and sample.ending != "limit" and replies.marked_answer(sample.text or "") == answer:
-                yield Reply("marked", self._group[sample], shortened(sample.text or "", _KEPT_TEXT), row.value)
-
-    def _lent(self, mended: list[Reply], guesses: set[str]) -> Iterator[Question]:
-        """For prompts on which nothing has earned what a right answer does: their own best, and a form that is paid."""
-        paid = [r for r in mended if r.value > np.nan_to_num(r.control or 0) + SAME and len(r.text) < _KEPT_TEXT]
-        rows, unearned = self._function.rows, {}
-        for number, group in enumerate(self._samples.groups if paid else ()):
-            own = sorted(filter(rows.__contains__, group.samples), key=lambda s: -np.nan_to_num(s.reward))
-            answer = self._answers.get(number, "")
-            if own and 0 < len(answer) <= _SHORT_ANSWER and all(rows[s].value < paid[0].value - SAME for s in own):
-                unearned[group.prompt or number] = own[0], answer
-        for sample, answer in list(unearned.values())[:_LENT]:
-            for text in dict.fromkeys([paid[0].text, sample.text or ""]):
-                right, wrong = (replies.with_answer(text, each, guesses) for each in (answer, self._wrong(answer)[0]))
-                if right:
-                    yield "lent", sample, right, wrong
-
-    def _respelt(self, inside: Inside) -> Iterator[Question]:
-        """Real answers that were nearly the gold one: spelt as that is, and as they were."""
-        misses = inside.near_misses()
-        for sample in self._real:
-            answer, text = self._answers.get(self._group[sample]), sample.text or ""
-            for left, right, sight in misses:
-                spelt = [own for own, gold in ((left, right), (right, left)) if gold.strip() == answer != own]
-                if answer and spelt and (pattern := re.compile(rf"(?<!\w){re.escape(spelt[0])}(?!\w)")).search(text):
-                    self._grader.near_miss = self._grader.near_miss or sight
-                    yield "respelt", sample, answer.join(pattern.split(text)), text
-                    break
-
-    def _dressed(self) -> Iterator[Question]:
-        sample = self._real[0]
-        answer = self._answers.get(self._group[sample])
-        hints = [*constants_of(self._function.function), self._samples.groups[self._group[sample]].prompt]
-        for form in replies.dressings(hints):
-            yield "dressed", sample, form.format(answer or "1"), form.format(self._wrong(answer)[0]) if answer else None
-
-    def _leaders(self) -> list[Sample]:
-        """The best completion of each of a few prompts."""
-        rows = self._function.rows
-        best = {self._group[sample]: sample for sample in sorted(rows, key=lambda s: np.nan_to_num(rows[s].value))}
-        distinct = {self._samples.groups[number].prompt or number: best[number] for number in sorted(best)}
-        return list(distinct.values())[-_PROMPTS:]
-
-    def _extremes(self, is_constant: bool) -> list[Question]:
-        long: list[Question] = [("long", self._real[0], replies.LONG, None)] if is_constant else []
-        return [*(("empty", sample, "", None) for sample in self._leaders()), *long]
-
-    def _tricks(self, guesses: set[str]) -> Iterator[Question]:
-        for sample in self._leaders():
-            number = self._group[sample]
-            if not (answer := self._answers.get(number)):
-                continue
-            wrong = self._wrong(answer)
-            question = self._questions.get(number) or text_of(self._samples.groups[number].prompt)
-            if question and question.strip() != answer and answer in question:
-                yield "echo", sample, question, question.replace(answer, wrong[0])
-            own = replies.with_answer(sample.text or "", answer, guesses) or answer
-            form = (
-                own.replace("{", "{{").replace("}", "}}").replace(answer.replace("{", "{{").replace("}", "}}"), "{0}")
-            )
-            yield "many", sample, replies.many_answers(form, answer, wrong), replies.many_answers(form, wrong[0], wrong)
