@@ -139,15 +139,44 @@ def test_two_processes(tmp_path):
         assert (report["verdict"], report["processes"]) == ("faulty" if found else "verified", 2)
 
 
-def test_samples_from_before_an_audit_are_no_finding(tmp_path):
-    queued = (
-        "    ids, mask = sample(prompts)\n",
-        "    queue = [*queue[-1:], sample(prompts)]\n    ids, mask = queue[0]\n",
+def ahead(line):
+    """The sampler's log-probs are kept with its samples, which `line` draws into the queue."""
+    return [
+        ("temperature = 1.0\n", "temperature, queue = 1.0, []\n"),
+        ("def spell(", "@torch.no_grad()\ndef put(prompts):\n    ids, mask = sample(prompts)\n"
+         "    queue.append((ids, mask, score(sampler, ids)))\n\n\ndef spell("),
+        ("\n    ids, mask = sample(prompts)\n    texts", f"\n    {line}\n    ids, mask, old = queue.pop(0)\n    texts"),
+        ("old, anchor = score(sampler, ids), score", "anchor = score"),
+    ]  # fmt: skip
+
+
+IN_A_THREAD = "worker = threading.Thread(target=put, args=[prompts]); queue or put(prompts); worker.start()"
+AHEAD = {
+    "a queue": ahead("put(prompts); rollout > 1 or put(prompts)"),
+    "a queue that begins late": ahead("put(prompts); rollout != 9 or put(prompts)"),
+    "a thread": [
+        *ahead(IN_A_THREAD),
+        ("import sys\n", "import sys\nimport threading\n"),
+        ("    schedule.step()\n", "    schedule.step()\n    worker.join()\n"),
+    ],
+}
+
+
+@pytest.mark.parametrize("edits", sampled({name: [edits] for name, edits in AHEAD.items()}, 2))
+def test_later_audits_behind_a_sampler_that_runs_ahead(tmp_path, edits):
+    untrained = ("surrogate) * mask).sum()", "surrogate) * mask * (torch.arange(NEW) >= late)).sum()")
+    report = late.check(tmp_path, [*edits, untrained], 40, 29, audit_every=12)
+    (finding,) = [finding for finding in report.findings if finding.level != "note"]
+    after, by = finding.evidence["began_between"]
+    assert (finding.check, 3 < after <= 29 <= by) == ("sampled-token-untrained", True)
+
+
+def test_samples_that_are_altered_late_are_not_taken_for_a_queue(tmp_path):
+    altered = (
+        "    ids = torch.cat([ids[:, :-2], ids[:, -2:].masked_fill((ids[:, -2:] == 3) & late, 2)], 1)\n    texts ="
     )
-    report = late.check(tmp_path, [queued, ("temperature = 1.0\n", "temperature, queue = 1.0, []\n")], 20, 99)
-    assert len(report.audited) > 1
-    assert [finding.check for finding in report.findings if "began_between" in finding.evidence] == []
-    assert report.verdict != "verified"
+    report = late.check(tmp_path, [("    texts =", altered)], 32, 9)
+    assert "unsampled-token-trained" in [finding.check for finding in report.findings]
 
 
 def test_watch_tells_of_a_finding_when_it_is_found(tmp_path, monkeypatch):

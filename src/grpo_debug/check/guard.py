@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from dataclasses import replace
 from typing import Protocol
@@ -27,6 +28,7 @@ from grpo_debug.check.watch import Watch
 COURSE = 0  # the number under which it is kept; the later audits count from 1
 _VALUES_KEPT = 1024  # of each reward
 _NOTED_EVERY = 5.0  # seconds
+_LONGEST_LEAD_IN = 8  # rollouts
 
 
 class Keeper(Protocol):
@@ -53,6 +55,8 @@ class Guard:
         self._sound: int | None = None  # the number of the latest audit that found nothing, unless it is kept for good
         self._count, self._rest, self._noted = 0, [0, 0], time.monotonic()
         self._rank = 0, 1
+        self._lead_in = 0  # rollouts of which an audit keeps only the draws, as its first samples are that old
+        self._must_repeat = False
 
     @property
     def is_in_first_audit(self) -> bool:
@@ -65,15 +69,13 @@ class Guard:
             except Exception as fault:
                 self.step_aside(fault)
 
-    def step_aside(self, fault: Exception | str) -> None:
+    def step_aside(self, fault: Exception) -> None:
         """The training goes on."""
         recorder = self._watch.recorder
         recorder.suspended, recorder.sentinel, recorder.listener.is_resting, self._is_auditing = True, None, True, False
         if not self.course.aside:
             self.course.aside = f"it failed ({type(fault).__name__}: {fault})"[:200]
-            if isinstance(fault, str):
-                self.course.aside = fault
-            elif isinstance(fault, OSError):
+            if isinstance(fault, OSError):
                 self.course.aside = f"it could not write its recording ({fault.strerror})"
             self.course.rollouts = max([self._sentinel.rollout, *(last for _, last in self.course.audited)])
             self._keeper.note_aside(self.course.aside)
@@ -84,13 +86,13 @@ class Guard:
         sentinel, course = self._sentinel, self.course
         if not self._is_auditing and not (sentinel.steps_per_rollout and sentinel.steps):
             upcoming = sentinel.rollout + (not sentinel.steps_per_rollout)
-            is_due = upcoming >= course.audited[-1][0] + self._request.audit_every
+            is_due = upcoming + self._lead_in >= course.audited[-1][0] + self._request.audit_every
             change, kind = sentinel.signals.change, bool(sentinel.signals.change and sentinel.signals.change.is_plain)
-            if is_due or (change and upcoming > course.audited[-1][1] + self._rest[kind]):
+            if is_due or self._must_repeat or (change and upcoming > course.audited[-1][1] + self._rest[kind]):
                 # Signals that change all the time, for no fault, get their audits less and less often.
                 self._rest = [rest // 2 for rest in self._rest] if is_due else self._rest
                 self._rest[kind] += 0 if is_due else 1 if kind else self._rest[kind] + 2
-                self._open_audit(upcoming)
+                self._open_audit(upcoming + self._lead_in)
         waiting = None if self._is_auditing else sentinel.signals.change
         course.unaudited = waiting.words if waiting and not (waiting.site and waiting.site.library) else ""
         if course.audited and time.monotonic() > self._noted + _NOTED_EVERY:
@@ -100,9 +102,14 @@ class Guard:
         watch = self._watch
         with watch.recorder.lock:
             self._take_change()
-            watch.begin_anew(replace(self._past, first=first, best=dict(self._past.best), still=dict(self._past.still)))
+            self._must_repeat = False
+            past = replace(
+                self._past, first=first, best=dict(self._past.best), still=dict(self._past.still), lead_in=[]
+            )
+            periods = 1 if self._draws_here else max(self._sentinel.steps_per_rollout, 1)
+            watch.begin_anew(past, self._draws_here, self._lead_in * periods)
             watch.recording.rank, watch.recording.processes = self._rank
-            watch.awaits_draws, watch.recorder.has_trained, watch.recorder.tracker.loose = self._draws_here, True, None
+            watch.recorder.has_trained, watch.recorder.tracker.loose = True, None
             watch.recorder.listener.is_resting, self._is_auditing = False, True
             watch.recorder.listener.resume()
         self._keeper.note_audit(True)
@@ -127,13 +134,8 @@ class Guard:
                 pending,
             )
             sources.quote_place(recording, stretch.changed)
-        self._past.cause, self._past.changed = "", None
-        recorder.suspended, recorder.listener.is_resting, self._is_auditing, watch.is_finishing = (
-            True,
-            True,
-            False,
-            False,
-        )
+        recorder.suspended = recorder.listener.is_resting = True
+        self._is_auditing = watch.is_finishing = False
         if stretch is None:
             self._rank = own.rank, own.processes
             self._keeper.keep_first()
@@ -147,7 +149,12 @@ class Guard:
             for group in recording.transcript.samples.groups:
                 group.step += stretch.first - 1
         self._keeper.note_audit(False)
-        run, report = Run(recording), verdicts.report_on(recording)
+        run = Run(recording)
+        if stretch and ending == "stopped" and self._lead_in < _LONGEST_LEAD_IN and later.has_strays(run):
+            self._lead_in, self._must_repeat = _LONGEST_LEAD_IN, True
+            return  # a queue may have begun, or grown, so the audit is made again
+        self._past.cause, self._past.changed = "", None
+        report = verdicts.report_on(recording)
         if run.rollouts:
             first = stretch.first if stretch else 1
             course.audited.append((first, first + len(run.rollouts) - 1))
@@ -155,8 +162,6 @@ class Guard:
         elif stretch is None:
             self._enter(recording, report, run)
             recorder.sentinel = None  # there is no loss to audit
-        if ending == "stopped" and own.calls and own.calls[-1].thread:
-            self.step_aside("a later audit cannot begin while another thread is sampling")
         self.note_course()
 
     def _enter(self, recording: Recording, report: Report, run: Run | None, ending: Ending = "stopped") -> bool:
@@ -204,16 +209,16 @@ class Guard:
         if is_sound and not any(past.still.values()):
             past.sound_from = first
         sentinel.landmarks |= self._watch.landmarks
+        self._allow_for_lag(run)
         if recording.stretch:
             return
         own, written = self._watch.recording, recording.transcript
         self._draws_here = bool(own.reported or (own.calls and not own.calls[-1].thread)) and not run.is_unseen
-        past.is_queued = any(update.steps_since_draw for update in run.leading if not update.is_unseen)
         past.engine_gap = run.leading[0].mean_gap if run.leading[0].engine else next(iter(lag.of(run).gaps), None)
         places = [grading.place.user[0] for grading in recording.gradings if grading.place.user]
         places += [grader.location for grader in (written.graders if written else ()) if grader.location]
         sentinel.reward_lines, sentinel.stops = {(at.file, at.line) for at in places}, written.stops if written else ()
-        if not sentinel.has_seen_draws:
+        if not sentinel.has_seen_draws or any(call.thread for call in own.calls[-1:]):
             updates = run.rollouts[0].updates
             events = [
                 e for u in updates for e in (u.measured.steps if sentinel.has_optimizer else u.measured.backwards)
@@ -221,6 +226,14 @@ class Guard:
             sentinel.steps_per_rollout = max(len(events), 1)
             done = len(run.steps) if sentinel.has_optimizer else sentinel.steps
             sentinel.rollout, sentinel.steps = divmod(done + sentinel.steps_per_rollout, sentinel.steps_per_rollout)
+
+    def _allow_for_lag(self, run: Run) -> None:
+        """With room for a queue that is still filling. A thread may be anywhere in its work when an audit begins."""
+        steps = max(len(run.steps) // len(run.rollouts), 1)
+        lag = max((len(update.steps_since_draw) for update in run.leading if not update.is_unseen), default=0)
+        if lag or any(call.thread for call in run.recording.calls[-1:]):
+            self._past.is_queued |= lag > 0
+            self._lead_in = max(self._lead_in, min(2 * math.ceil(lag / steps) + 1, _LONGEST_LEAD_IN))
 
     def _on_blowup(self, operation: str | None, origin: Site | None) -> None:
         """It may strike only once, so it cannot wait for an audit."""

@@ -45,7 +45,11 @@ class Watch:
         self.recorder = Recorder(self._end_period, request.budget)
         self.begin_anew()
 
-    def begin_anew(self, stretch: Stretch | None = None) -> None:
+    def begin_anew(self, stretch: Stretch | None = None, awaits_draws: bool = False, lead_in: int = 0) -> None:
+        """A later audit may begin in the middle of a rollout, or behind a sampler that runs ahead.
+
+        Of its first `lead_in` periods, or rollouts if it `awaits_draws`, only the draws and the steps are kept.
+        """
         request = self._request
         self.recorder.begin_anew()
         self.recording = Recording(
@@ -59,7 +63,8 @@ class Watch:
         self._followed: Report | None = None  # set once the script is only being followed
         self._steps_per_rollout, self._is_unseen = 0, True
         self._written_up_to: object = None
-        self.is_finishing = self.awaits_draws = False
+        self.is_finishing, self._awaits_draws, self._lead_in = False, awaits_draws, lead_in
+        self._counts_rollouts = awaits_draws
 
     def pooled(self) -> Recording:
         own = self.recording
@@ -75,9 +80,11 @@ class Watch:
         return self._meter.landmarks
 
     def _end_period(self, period: Period) -> None:
-        if self.awaits_draws and not period.drew_at:  # a later audit began in the middle of a rollout
+        if self._awaits_draws and not period.drew_at:
             return None
-        self.awaits_draws = False
+        self._awaits_draws = False
+        if self._lead_in:
+            return self._pass_over(period)
         if self._followed:
             return self._follow(period)
         with neutral_torch():
@@ -89,9 +96,16 @@ class Watch:
             self._steps_per_rollout = len(self.recording.steps) // max(self._seen, 1)
         return self._on_rollout(self._seen, enough)
 
-    def _add(self, period: Period, ends_rollout: bool) -> None:
+    def _pass_over(self, period: Period) -> None:
+        assert self.recording.stretch is not None
+        self._lead_in -= period.ends_rollout or not self._counts_rollouts
+        self.recording.stretch.lead_in += [backward.time for backward in period.backwards]
+        with neutral_torch():
+            self._add(period, period.ends_rollout, with_updates=False)
+
+    def _add(self, period: Period, ends_rollout: bool, with_updates: bool = True) -> None:
         with storage.measuring(is_large=period.tokens.total() > self._request.budget):
-            self._meter.add(period)
+            self._meter.add(period, with_updates)
             self._budget.cut_updates()
             self._draws += period.draws
             for held in (period.backwards, period.draws):  # the tape is freed, but for what the script still holds
@@ -161,7 +175,7 @@ class Watch:
             try:
                 if not recorder.has_trained:
                     self._meter.add_without_loss(recorder.period)
-                if ending != "stopped" and not (self.awaits_draws and not recorder.period.drew_at):
+                if ending != "stopped" and not (self._lead_in or (self._awaits_draws and not recorder.period.drew_at)):
                     recorder.period.complete = ending == "finished"
                     self._add(recorder.period, True)
                 self._meter.add_gradings()

@@ -22,6 +22,7 @@ from grpo_debug.check.request import DEFAULT_INTERVAL, DEFAULT_ROLLOUTS, Request
 from grpo_debug.check.rules import known_ids
 from grpo_debug.check.watch import Watch
 
+Finish = Callable[[BaseException | None], model.Report]  # given what ended the block
 _NO_REWRITING = "Arithmetic on floats or in NumPy is followed only by `grpo-debug check`, not by `watch`."
 
 
@@ -66,16 +67,18 @@ def watch(
         save=os.fspath(save) if save else None,
     )
     report = Report(script, "finished", is_pending=True)
-    with _guarded(request, report, on_finding) if whole_run else _watched(request, report):
-        yield report
-
-
-@contextmanager
-def _tapped(watching: Watch) -> Iterator[None]:
-    with eagerly(), taps.installed(watching.recorder) as installed:
-        stacks.attach(installed)
-        watching.recorder.listener.tell_of_returns(python_ops.note_grade)
-        yield
+    watching, finish = _guarded(request, on_finding) if whole_run else _watched(request)
+    failure = None
+    try:
+        with eagerly(), taps.installed(watching.recorder) as installed:
+            stacks.attach(installed)
+            watching.recorder.listener.tell_of_returns(python_ops.note_grade)
+            yield report
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        _fill_in(report, finish(failure))
 
 
 def _fill_in(report: Report, found: model.Report) -> None:
@@ -92,24 +95,19 @@ def _ending(failure: BaseException | None) -> Ending:
     return "finished" if failure is None else "interrupted" if isinstance(failure, KeyboardInterrupt) else "crashed"
 
 
-@contextmanager
-def _guarded(request: Request, report: Report, on_finding: Callable[[Finding], object] | None) -> Iterator[None]:
-    watching, failure = Watch(request, lambda seen, enough: guard.on_rollout(seen, enough)), None
+def _guarded(request: Request, on_finding: Callable[[Finding], object] | None) -> tuple[Watch, Finish]:
+    watching = Watch(request, lambda seen, enough: guard.on_rollout(seen, enough))
     keeper = MemoryKeeper(watching, request.save, on_finding)
     guard = Guard(watching, request, keeper)
-    try:
-        with _tapped(watching):
-            yield
-    except BaseException as error:
-        failure = error
-        raise
-    finally:
+
+    def finish(failure: BaseException | None) -> model.Report:
         guard.finish(_ending(failure), failure)
-        _fill_in(report, stored.judge(keeper.recordings or [watching.recording], with_samples=True))
+        return stored.judge(keeper.recordings or [watching.recording], with_samples=True)
+
+    return watching, finish
 
 
-@contextmanager
-def _watched(request: Request, report: Report) -> Iterator[None]:
+def _watched(request: Request) -> tuple[Watch, Finish]:
     has_enough = False
 
     def on_rollout(_: int, enough: bool) -> None:
@@ -119,23 +117,17 @@ def _watched(request: Request, report: Report) -> Iterator[None]:
             watching.recorder.suspended = True
             watching.recorder.listener.close()
 
-    watching, failure = Watch(request, on_rollout), None
-    try:
-        with _tapped(watching):
-            yield
-    except BaseException as error:
-        failure = error
-        raise
-    finally:
-        if has_enough:
-            recording = watching.finish("stopped")
-            if isinstance(failure, Exception):
-                recording.ending = "crashed"
-                watching.note_crash(failure)
-            found = verdicts.report_on(pooling.of(recording), with_samples=True)
-        else:
-            found = watching.report(_ending(failure), failure)
-        _fill_in(report, found)
+    def finish(failure: BaseException | None) -> model.Report:
+        if not has_enough:
+            return watching.report(_ending(failure), failure)
+        recording = watching.finish("stopped")
+        if isinstance(failure, Exception):
+            recording.ending = "crashed"
+            watching.note_crash(failure)
+        return verdicts.report_on(pooling.of(recording), with_samples=True)
+
+    watching = Watch(request, on_rollout)
+    return watching, finish
 
 
 def eagerly() -> AbstractContextManager[Any]:

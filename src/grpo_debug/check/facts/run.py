@@ -288,7 +288,8 @@ class Rollout:
 class Run:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.draws = Draws(recording.calls, [update.backwards[-1].time for update in recording.updates])
+        lead_in = recording.stretch.lead_in if recording.stretch else []
+        self.draws = Draws(recording.calls, [*lead_in, *(update.backwards[-1].time for update in recording.updates)])
         self.rollouts: list[Rollout] = []
         self.steps: list[Step] = []  # from the first rollout on, without those of a warm-up
         self.has_other_draws = False  # it draws, and trains on samples from elsewhere
@@ -349,7 +350,8 @@ class Run:
             return made > last.updates[0].measured.backwards[-1].time or len(last.updates) >= schema.MOST_UPDATES
         if any(call.thread for call in update.calls[:1]):
             return update.batch != last.updates[-1].batch
-        between = (call for call in self.draws.calls if last.updates[-1].time < call.time < update.time)
+        own = (call for call in self.draws.calls if not call.thread or not update.calls)  # a thread draws at any time
+        between = (call for call in own if last.updates[-1].time < call.time < update.time)
         return any(call.method not in DETERMINISTIC or call in update.calls for call in between) or not update.calls
 
     @property

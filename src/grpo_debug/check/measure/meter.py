@@ -34,7 +34,7 @@ class Meter:
     def landmarks(self) -> dict[Frame, str]:
         return self._updates.landmarks
 
-    def add(self, period: Period) -> None:
+    def add(self, period: Period, with_updates: bool = True) -> None:
         recording, notes = self._recording, self.notes
         self.add_draws(period)
         guards = list(self._recorder.guards)
@@ -42,6 +42,8 @@ class Meter:
         self._guards = guards if period.drew_at else [*self._guards, *guards]
         steps = [self._step(step) for step in period.steps]
         recording.steps += steps
+        if not with_updates:
+            return
         recording.clips += [Clip(notes.at(clip.site), clip.time, clip.limit, clip.held) for clip in period.clips]
         recording.backwards += len(period.backwards)
         recording.places |= notes.places(cleared=period.cleared)

@@ -459,7 +459,8 @@ class Stretch:
     changed: Place | None = None  # a line that began to run, or to run otherwise, since the last sound audit
     engine_gap: float | None = None  # before any step
     follows_fault: bool = False
-    is_queued: bool = False  # in the first audit, steps came between a draw and its first use
+    is_queued: bool = False  # in an earlier audit, steps came between a draw and its first use
+    lead_in: list[int] = field(default_factory=list)  # the backward passes before `first`, when only draws were kept
     blowup: Blowup | None = None  # seen between audits
 
 

@@ -98,10 +98,19 @@ def _no_signal(run: Run, stretch: Stretch) -> Failed | Passed:
     )
 
 
-def _began_too_late(run: Run) -> bool:
-    """With a queue between sampler and trainer, an audit's first samples were drawn while nothing was recorded."""
-    found = [endings.strays(update) for update in run.updates[:1] if not update.is_unseen]
-    return any(strays.altered or strays.before for strays in found)
+def _first_strays(run: Run) -> list[endings.Strays]:
+    return [endings.strays(update) for update in run.leading if not update.is_unseen]
+
+
+def has_strays(run: Run) -> bool:
+    """With a queue between sampler and trainer, such samples may have been drawn while nothing was recorded."""
+    return any(strays.altered or strays.before for strays in _first_strays(run))
+
+
+def _began_too_late(run: Run, stretch: Stretch) -> bool:
+    """Even with a lead-in, as behind a replay buffer. If each sample is a draw in part, the script has changed them."""
+    is_unknown = any(not drawn for strays in _first_strays(run) for drawn, _ in strays.altered)
+    return has_strays(run) and (is_unknown or stretch.is_queued or not stretch.lead_in)
 
 
 def judge_of(check: str, usual: Judge, run: Run) -> Judge:
@@ -111,7 +120,7 @@ def judge_of(check: str, usual: Judge, run: Run) -> Judge:
     require(check not in _AT_THE_START, "it is judged in the first audit")
     require(not (stretch.follows_fault and check in _CONSEQUENCES), "an earlier fault would explain it")
     if check not in _WITHOUT_DRAWS:
-        require(not (stretch.is_queued or _began_too_late(run)), "some samples were drawn before the audit began")
+        require(not _began_too_late(run, stretch), "some samples were drawn before the audit began")
     if check in ("no-update", "update-rounded-away"):
         steps = [step for update in run.updates for step in update.policy_steps]
         peak = max((step.movement.peak_rate for step in steps if step.movement), default=0.0)
