@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_debug import extras
+from grpo_debug import extras, textfiles
 
 LARGEST_FILE = 1 << 30  # every row is held in memory
 _DELIMITERS = ",;\t|"
@@ -47,15 +47,16 @@ def read(path: Path, split: str = "train", as_released: bool = False) -> list[Ro
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise DataError(f"{path} is over {LARGEST_FILE >> 30} GiB, the most that is read. Use a part of it.")
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1"
     except OSError as error:
         raise DataError(f"The data file {path} cannot be read: {error.strerror}. Check the path.") from None
-    if content.startswith(b"PAR1"):
+    if is_parquet:
         records = _parquet(path)
     elif path.suffix.lower() in (".csv", ".tsv"):
-        records = _csv(_text(content, path), path, as_released)
+        records = _csv(_text(path), path, as_released)
     else:
-        records = _json(_text(content, path), path)
+        records = _json(_text(path), path)
     return rows_of(records, str(path))
 
 
@@ -66,19 +67,14 @@ def rows_of(records: Numbered, source: str) -> list[Row]:
     return rows
 
 
-def _text(content: bytes, path: Path) -> str:
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        text = content.decode("cp1252", errors="replace")  # what Excel saves on Western Windows
-        if "\0" not in text:
-            sample = text[max(error.start - 20, 0) : error.start + 20]
-            log.warning(
-                f"{path} is not UTF-8, and is read as Windows-1252. If {sample!r} looks wrong, save it as UTF-8."
-            )
+def _text(path: Path) -> str:
+    with textfiles.open_text(path) as file:
+        text = file.read()
     if "\0" in text:
         raise DataError(f"{path} is not text. Save it as JSON Lines, JSON, CSV or Parquet.")
-    return _FENCE.sub(r"\1", text.replace("\r\n", "\n").replace("\r", "\n"))
+    if odd := re.search(r".{0,20}[^\0-\x7f].{0,20}" if file.encoding == textfiles.WINDOWS else "\ufffd.{0,20}", text):
+        log.warning(f"{path} may not be UTF-8. If {odd[0]!r} looks wrong, save it as UTF-8.")
+    return _FENCE.sub(r"\1", text)
 
 
 def _json(text: str, path: Path) -> Numbered:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
 
+from grpo_debug import textfiles
 from grpo_debug.logs import LogError, log, sampled
 from grpo_debug.logs.log import Log
 from grpo_debug.logs.meanings import Names
 from grpo_debug.logs.readers import board, completions, delimited, documents, lines
 from grpo_debug.logs.table import Table
 
-LARGEST, _HEAD = 2 << 30, 1 << 16
+LARGEST, _HEAD, _JUDGED = 2 << 30, 1 << 16, 1 << 24
 _IN_A_FOLDER = ("trainer_state.json", "metrics.jsonl", "logging.jsonl", "metrics.csv")
 _FORMATS = (
     "a run folder, trainer_state.json, console output (TRL's, verl's, or lines like `step 1 reward 0.5`), JSON "
@@ -79,7 +78,7 @@ def _read_file(path: Path, names: Names) -> Iterator[Table]:
     if "tfevents" in path.name:
         yield board.read(str(path), [path], names)
         return
-    with _open(path) as file:
+    with textfiles.open_text(path, _JUDGED) as file:
         head = file.read(_HEAD)
         if not head.strip():
             raise LogError(f"{path} is empty. Has the run logged a step yet?")
@@ -102,10 +101,3 @@ def _read_file(path: Path, names: Names) -> Iterator[Table]:
     if not any(table.rows for table in tables):
         raise LogError(f"{path} holds no row of metrics. Has the run logged a step yet? `logs` reads {_FORMATS}.")
     yield from tables
-
-
-def _open(path: Path) -> TextIO:
-    """PowerShell saves a console's output as UTF-16. A carriage return, as a progress bar writes, ends a line."""
-    with path.open("rb") as file:
-        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return path.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="replace")
