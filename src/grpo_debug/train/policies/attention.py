@@ -105,10 +105,14 @@ class Cache:
         self._bias = None
 
     def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        keys, values = (part[:, :, : self._filled] for part in self._layers[layer])
-        keys[:, :, -1:], values[:, :, -1:] = key, value
-        bias = self._bias = _bias(self._visible[..., : self._filled], value) if self._bias is None else self._bias
+        keys, values = (part.narrow(2, 0, self._filled) for part in self._layers[layer])
+        keys.narrow(2, -1, 1).copy_(key)
+        values.narrow(2, -1, 1).copy_(value)
+        rows, key_heads, _, width = keys.shape
+        if self._bias is None:
+            self._bias = _bias(self._visible[..., : self._filled], value).repeat(1, key_heads, 1, 1)
         if query.is_cpu and query.dtype == torch.float32:  # for so few queries, the fused kernel is slower there
-            folded = query.reshape(*keys.shape[:2], -1, query.shape[-1]) * (scale or query.shape[-1] ** -0.5)
-            return ((folded @ keys.mT + bias).softmax(-1) @ values).reshape(len(query), 1, query.shape[1], -1)
-        return _attend(query, keys, values, bias, scale)
+            folded, bias = query.reshape(rows * key_heads, -1, width), self._bias.flatten(0, 1)
+            scores = bias.baddbmm(folded, keys.flatten(0, 1).mT, alpha=scale or width**-0.5)
+            return scores.softmax(-1).bmm(values.flatten(0, 1)).view(rows, 1, query.shape[1], -1)
+        return _attend(query, keys, values, self._bias, scale)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -10,23 +11,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Network = TypeVar("Network", bound=nn.Module)
-_FEW_ROWS = range(3, 33)
+_VERY_FEW, _FEW = 4, 32  # rows
 _LARGE_WEIGHT = 1 << 16
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def while_sampling(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """The layer's output, with no gradient.
+def while_sampling(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """The layer's product with a matrix of rows, with no gradient.
 
     A BLAS first copies its second matrix into a layout of its own. For a few rows on a CPU, copying the weights takes
     as long as multiplying by them, so the two trade places.
     """
-    rows, weight = inputs.reshape(-1, inputs.shape[-1]), layer.weight
-    on_cpu = _HAS_ONEDNN and rows.is_cpu and rows.dtype == weight.dtype == torch.float32
-    if not on_cpu or len(rows) not in _FEW_ROWS or weight.numel() < _LARGE_WEIGHT:
-        return F.linear(inputs, weight, layer.bias)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "").T.contiguous()
-    return (product if layer.bias is None else product + layer.bias).view(*inputs.shape[:-1], -1)
+    weight, bias = layer.weight, layer.bias
+    can_trade = _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE_WEIGHT
+
+    def product(rows: Tensor) -> Tensor:
+        count = rows.shape[0]
+        if not (can_trade and 1 < count <= _FEW and rows.dtype == torch.float32):
+            return F.linear(rows, weight, bias)
+        if count <= _VERY_FEW:
+            columns = weight.mm(rows.t())
+        else:
+            columns = torch.ops.mkldnn._linear_pointwise.default(weight, rows, None, "none", [], "")
+        return columns.t().contiguous() if bias is None else columns.t().contiguous().add_(bias)
+
+    return product
 
 
 class _HalfStored(nn.Module):

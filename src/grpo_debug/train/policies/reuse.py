@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from grpo_debug.train.policies import head, linear
 
-MOST_BYTES = 1 << 30  # the layers that do not fit are computed again
+MOST_BYTES = 3 << 29  # the layers that do not fit are computed again
 
 
 class _KnownProduct(torch.autograd.Function):
@@ -40,46 +40,53 @@ class _KnownProduct(torch.autograd.Function):
 
 
 class Products:
-    """Every token has a slot, under which each layer's output is kept: the head's as it is drawn, the rest as fed."""
+    """Each layer's outputs, in the order of their making. A token's slot is its place there: as drawn, and as fed."""
 
     def __init__(
         self, layers: list[nn.Linear], output: nn.Linear, prompt_lengths: Tensor, group_size: int, max_length: int
     ) -> None:
-        in_prompts, rows = int(prompt_lengths.sum()), len(prompt_lengths) * group_size
-        slots = torch.arange(in_prompts + rows * max_length, device=prompt_lengths.device)
-        self._of_prompts = slots[:in_prompts].split(prompt_lengths.tolist())
-        self._of_rows, self._drawn = slots[in_prompts:].view(rows, -1), slots[: rows * max_length].view(rows, -1)
+        self._in_prompts, rows = int(prompt_lengths.sum()), len(prompt_lengths) * group_size
+        self._of_prompts = torch.arange(self._in_prompts, device=prompt_lengths.device).split(prompt_lengths.tolist())
+        self._drawn = prompt_lengths.new_zeros(rows, max_length)
         self._group_size, self._output = group_size, output
-        self._layers = [output, *layers] if layers else []
+        self._layers = [*layers, output] if layers else []
         self._kept: dict[nn.Linear, Tensor] = {}
         room = MOST_BYTES
         for layer in self._layers:
-            shape = (self._drawn.numel() if layer is output else len(slots), layer.out_features)
-            entries = shape[0] * shape[1]
-            # A head that is cut into chunks runs twice, and so cannot be replayed.
-            if entries * layer.weight.element_size() <= room and (layer is not output or entries <= head.MOST_LOGITS):
-                room -= entries * layer.weight.element_size()
-                self._kept[layer] = layer.weight.new_empty(shape)
+            slots = rows * max_length if layer is output else self._in_prompts + rows * (max_length - 1)
+            if (size := slots * layer.out_features * layer.weight.element_size()) <= room:
+                room -= size
+                self._kept[layer] = layer.weight.new_empty(slots, layer.out_features)
+
+    def _fed(self, drawn: Any) -> Any:
+        """The slot of the token whose pass led to a draw, if that is not a row's first."""
+        return drawn - len(self._drawn) + self._in_prompts
 
     @contextmanager
     def recording(self) -> Iterator[Callable[[Tensor, int], None]]:
         """The first pass is the packed prompts'. Announce each later one, with its rows and the position fed."""
-        fed, drawn = torch.cat(self._of_prompts)[None], self._drawn[:, 0]
+        fed, drawn = slice(0, self._in_prompts), slice(0, len(self._drawn))
+        shapes = (1, self._in_prompts), (len(self._drawn),)  # of the tokens that the layers get, and the head
+        self._drawn[:, 0] = torch.arange(len(self._drawn))
+        products = {layer: linear.while_sampling(layer) for layer in self._layers}
         called: set[nn.Linear] = set()
 
         def next_pass(rows: Tensor, position: int) -> None:
-            nonlocal fed, drawn
-            fed, drawn = self._of_rows[rows, position, None], self._drawn[rows, position + 1]
+            nonlocal fed, drawn, shapes
+            drawn, shapes = slice(drawn.stop, drawn.stop + len(rows)), ((len(rows), 1), (len(rows),))
+            fed = slice(self._fed(drawn.start), self._fed(drawn.stop))
+            self._drawn[rows, position + 1] = torch.arange(drawn.start, drawn.stop, device=rows.device)
             called.clear()
 
         def forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-            outputs, slots = linear.while_sampling(layer, inputs), drawn if layer is self._output else fed
-            if layer in called or inputs.shape[:-1] != slots.shape:  # as for an expert: not once for each token
+            tokens, is_head = inputs.shape[:-1], layer is self._output
+            outputs = products[layer](inputs.reshape(-1, layer.in_features))
+            if layer in called or tokens != shapes[is_head]:  # as for an expert: not once for each token
                 self._kept.pop(layer, None)
             elif layer in self._kept:
-                self._kept[layer].index_copy_(0, slots.flatten(), outputs.flatten(0, -2))
+                self._kept[layer][drawn if is_head else fed] = outputs
             called.add(layer)
-            return outputs
+            return outputs.view(*tokens, layer.out_features)
 
         with _in_place_of_forward(self._layers, forward):
             yield next_pass
@@ -88,15 +95,18 @@ class Products:
     def replaying(self, rows: list[int], mask: Tensor) -> Iterator[None]:
         """For one packed pass over the sampler's `rows`, whose drawn tokens `mask` marks."""
         prompts = dict.fromkeys(row // self._group_size for row in rows)
-        fed = torch.cat([*(self._of_prompts[prompt] for prompt in prompts), self._of_rows[rows, :-1][mask[:, 1:]]])
-        last_use = rows[-1] == len(self._of_rows) - 1  # then each layer's memory is freed as its activations come
+        later = self._fed(self._drawn[rows, 1:][mask[:, 1:]])
+        fed, drawn = torch.cat([*(self._of_prompts[prompt] for prompt in prompts), later]), self._drawn[rows][mask]
+        last_use = rows[-1] == len(self._drawn) - 1  # then each layer's memory is freed as its activations come
 
         def forward(layer: nn.Linear, inputs: Tensor) -> Any:
             kept = self._kept.pop(layer) if last_use else self._kept[layer]
-            slots = self._drawn[rows][mask] if layer is self._output else fed[None]
+            slots = drawn if layer is self._output else fed[None]
             return _KnownProduct.apply(inputs, layer.weight, layer.bias, lambda: F.embedding(slots, kept))  # type: ignore[no-untyped-call]
 
-        with _in_place_of_forward(list(self._kept), forward):
+        # A head that is cut into chunks runs twice, and so cannot be replayed.
+        is_cut = len(drawn) * self._output.out_features > head.MOST_LOGITS
+        with _in_place_of_forward([layer for layer in self._kept if not (is_cut and layer is self._output)], forward):
             yield
 
     def clear(self) -> None:
