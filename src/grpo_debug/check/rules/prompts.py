@@ -33,11 +33,20 @@ def _marks(run: Run) -> Marks:
     return marks
 
 
+def _is_graded_as_it_goes(run: Run) -> bool:
+    """A toy model that has yet to learn to stop is paid for its tokens, not for an answer, and learns all the same."""
+    written = graded.transcript(run)
+    if not any(grader.is_function for grader in written.graders):
+        return True
+    has_answers = any(grader.untried or graded.marks_answers(grader) for grader in written.graders)
+    return written.marks is None and not has_answers and not any(graded.still_parts(run))
+
+
 @FAMILY.rule(
     "mostly-truncated",
     "warning",
     wrong="The model has a stop token, and at least 90% of completions hit the length limit. It is a note "
-    "if the rewards are of token ids, and vary.",
+    "for a toy whose rewards vary, and look for no answer.",
     effect="The rewards see unfinished answers. If truncated completions are masked, next to nothing is trained.",
     fix="Raise the limit on new tokens, or ask for shorter answers. If the completions do end, check the stop token.",
     masked_by=("wrong-stop-token", "unsampled-token-trained", "degenerate-group"),
@@ -56,8 +65,7 @@ def mostly_truncated(run: Run) -> Failed | Passed:
     is_unseen = bool(run.recording.backwards) and not any(update.measured.unit.any() for update in run.updates)
     tied, total = tied_share(run)
     is_bare = lack_the_template(run)
-    # A toy model that has yet to learn to stop is graded on its tokens, and learns all the same.
-    is_toy = not any(grader.is_function for grader in written.graders) and tied < total / 2 and not is_unseen
+    is_toy = tied < total / 2 and not is_unseen and _is_graded_as_it_goes(run)
     return Failed(
         "almost every completion is cut off",
         f"{detail}, of {limit}."
