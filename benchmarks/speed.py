@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,10 +25,30 @@ STORY = (
 )
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 THINGS = ["mill", "barn", "tower", "school", "farm", "bridge", "library", "cabin"]
-WORKLOADS = {  # the prompt, the new tokens, and the targets for speed and memory against TRL
-    "A": (STORY, 32, 4.0, 0.5),
-    "B": (CHAT.format("Describe a {0} in one sentence."), 96, 2.0, None),
-    "C": (CHAT.format("What is a {0} used for?"), 96, 0.0, None),  # our worst case: little to share, and no early stop
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt: str
+    new_tokens: int
+    steps: int = 2  # that are timed
+    speed: float = 0.0  # the targets against TRL
+    memory: float = float("inf")
+    lora_rank: int = 0
+    threads: int = 1
+
+    @property
+    def prompts(self):
+        return [self.prompt.format(thing) for thing in THINGS]
+
+
+RAGGED = CHAT.format("Describe a {0} in one sentence.")
+WORKLOADS = {
+    "A": Workload(STORY, 32, speed=4.0, memory=0.5),
+    "B": Workload(RAGGED, 96, steps=4, speed=2.2),  # more steps, as their lengths vary
+    "C": Workload(CHAT.format("What is a {0} used for?"), 96, speed=1.6),  # little to share, and no early stop
+    "D": Workload(RAGGED, 96, lora_rank=16),
+    "E": Workload(RAGGED, 96, threads=2),
 }
 
 
@@ -36,18 +57,20 @@ def noise(completions, **_):
     return [zlib.crc32(f"{number}{text}".encode()) / 2**32 for number, text in enumerate(completions)]
 
 
-def ours(prompts, new_tokens, steps, folder):
+def ours(workload, steps, folder):
     from grpo_debug.train import train
 
     data = folder / "prompts.json"
-    data.write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
-    sizes = {"prompts_per_step": PROMPTS, "group_size": GROUP, "max_new_tokens": new_tokens, "steps": steps}
+    data.write_text(json.dumps([{"prompt": prompt} for prompt in workload.prompts]))
+    sizes = {"prompts_per_step": PROMPTS, "group_size": GROUP, "max_new_tokens": workload.new_tokens, "steps": steps}
+    sizes["lora_rank"] = workload.lora_rank
     result = train(model=MODEL, data=data, reward=noise, out=folder / "run", kl_coef=KL, lr=LR, device="cpu", **sizes)
     return [(row["step_time"], row["length_mean"]) for row in result.metrics]
 
 
-def trl(prompts, new_tokens, steps, folder):
+def trl(workload, steps, folder):
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -64,7 +87,7 @@ def trl(prompts, new_tokens, steps, folder):
         output_dir=str(folder),
         per_device_train_batch_size=PROMPTS * GROUP,
         num_generations=GROUP,
-        max_completion_length=new_tokens,
+        max_completion_length=workload.new_tokens,
         beta=KL,
         learning_rate=LR,
         max_steps=steps,
@@ -76,17 +99,17 @@ def trl(prompts, new_tokens, steps, folder):
         report_to="none",
         save_strategy="no",
     )
-    data = Dataset.from_dict({"prompt": prompts})
-    trainer = GRPOTrainer(MODEL, noise, config, data, callbacks=[Clock()])
+    data, rank = Dataset.from_dict({"prompt": workload.prompts}), workload.lora_rank
+    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM") if rank else None
+    trainer = GRPOTrainer(MODEL, noise, config, data, callbacks=[Clock()], peft_config=lora)
     trainer.train()
     lengths = [row["completions/mean_length"] for row in trainer.state.log_history if "completions/mean_length" in row]
     return list(zip(seconds, lengths, strict=True))
 
 
-def measure(side, workload, steps):
-    template, new_tokens, *_ = WORKLOADS[workload]
+def measure(side, workload):
     with tempfile.TemporaryDirectory() as folder:
-        rows = side([template.format(thing) for thing in THINGS], new_tokens, WARM_UP + steps, Path(folder))[WARM_UP:]
+        rows = side(workload, WARM_UP + workload.steps, Path(folder))[WARM_UP:]
     seconds, lengths = zip(*rows, strict=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"seconds": statistics.fmean(seconds), "length": statistics.fmean(lengths), "gigabytes": peak / 1e9}
@@ -100,10 +123,12 @@ def bound(workload, length):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
     body = sum(layer.weight.numel() for layer in model.model.modules() if isinstance(layer, torch.nn.Linear))
-    prompt = len(AutoTokenizer.from_pretrained(MODEL)(WORKLOADS[workload][0].format(THINGS[0]))["input_ids"])
-    # Five passes' worth: sampling, the reference, and the policy forward and (twice) backward. Each prompt once.
+    prompt = len(AutoTokenizer.from_pretrained(MODEL)(workload.prompts[0])["input_ids"])
+    # Sampling, the reference, and the policy forward and backward: twice, but once past frozen weights.
+    passes = 4 if workload.lora_rank else 5
     fed, drawn = PROMPTS * (prompt + GROUP * (length - 1)), PROMPTS * GROUP * length
-    operations = 5 * 2 * (fed * body + drawn * model.lm_head.weight.numel())
+    operations = passes * 2 * (fed * body + drawn * model.lm_head.weight.numel())
+    torch.set_num_threads(workload.threads)
     square, times = torch.randn(2048, 2048), []
     for _ in range(8):
         started = time.perf_counter()
@@ -112,43 +137,45 @@ def bound(workload, length):
     return prompt, operations / (2 * 2048**3 / min(times))
 
 
+def in_a_process(side, name):
+    environment = {**os.environ, "OMP_NUM_THREADS": str(WORKLOADS[name].threads)}
+    done = subprocess.run(
+        [sys.executable, __file__, name, "--side", side], capture_output=True, text=True, env=environment
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    found = json.loads(done.stdout.splitlines()[-1])
+    words = "{seconds:5.1f} s a step, {gigabytes:.2f} GB, {length:.1f} tokens a completion".format(**found)
+    print(f"{name} {side:4}: {words}", flush=True)
+    return found
+
+
+def meets_its_targets(name, count):
+    workload, pairs = WORKLOADS[name], [(in_a_process("ours", name), in_a_process("trl", name)) for _ in range(count)]
+    speed = statistics.median(them["seconds"] / us["seconds"] for us, them in pairs)
+    memory = statistics.median(us["gigabytes"] / them["gigabytes"] for us, them in pairs)
+    prompt, least = bound(workload, pairs[0][0]["length"])
+    share = least / statistics.median(us["seconds"] for us, _ in pairs)
+    holds = speed >= workload.speed and memory <= workload.memory
+    print(
+        f"{name}: {speed:.2f} times TRL's speed in {memory:.1%} of its memory; prompts of {prompt} tokens; "
+        f"the matrix products need {least:.1f} s, {share:.0%} of our step{'' if holds else '  FALLS SHORT'}",
+        flush=True,
+    )
+    return holds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=3, help="timed, after the warm-up")
-    parser.add_argument("--threads", default="1")
+    parser.add_argument("--pairs", type=int, help="by default 3, and 1 for a workload with no target")
     parser.add_argument("--side", choices=["ours", "trl"], help="measure one side alone, and print JSON")
     args = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = args.threads
     if args.side:
-        return print(json.dumps(measure(globals()[args.side], args.workloads[0], args.steps)))
-
-    print(f"{platform.machine()}, {args.threads} of {os.cpu_count()} cores, mean of {args.steps} steps")
-    missed = False
-    for workload in args.workloads:
-        found = {}
-        for side in ("ours", "trl"):
-            options = ["--side", side, "--steps", str(args.steps), "--threads", args.threads]
-            done = subprocess.run([sys.executable, __file__, workload, *options], capture_output=True, text=True)
-            if done.returncode:
-                sys.exit(done.stderr)
-            found[side] = json.loads(done.stdout.splitlines()[-1])
-            print(
-                "{} {:4}: {seconds:5.1f} s a step, {gigabytes:.2f} GB, {length:.1f} tokens a completion".format(
-                    workload, side, **found[side]
-                )
-            )
-        us, them = found.values()
-        speed, memory = them["seconds"] / us["seconds"], us["gigabytes"] / them["gigabytes"]
-        prompt, least = bound(workload, us["length"])
-        print(
-            f"{workload}: {speed:.2f} times TRL's speed in {memory:.0%} of its memory; prompts of {prompt} tokens; "
-            f"the matrix products need {least:.1f} s, {least / us['seconds']:.0%} of our step",
-            flush=True,
-        )
-        *_, wanted_speed, wanted_memory = WORKLOADS[workload]
-        missed |= speed < wanted_speed or memory > (wanted_memory or memory)
-    return missed
+        return print(json.dumps(measure(globals()[args.side], WORKLOADS[args.workloads[0]])))
+    print(f"{platform.machine()}, {os.cpu_count()} cores")
+    results = [meets_its_targets(name, args.pairs or (3 if WORKLOADS[name].speed else 1)) for name in args.workloads]
+    return not all(results)
 
 
 if __name__ == "__main__":

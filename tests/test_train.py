@@ -64,6 +64,28 @@ def test_the_checker_passes_every_check_on_a_model(tiny, tmp_path, name, more):
     assert [entry.check for entry in of_the_update(report)] == ["wrong-importance-weight"]
 
 
+@pytest.mark.parametrize("processes", ["1", "2"])
+@pytest.mark.parametrize("packing", ["true", "false"])
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
+def test_the_checker_verifies_every_preset(tiny, tmp_path, preset, packing, processes):
+    (tmp_path / "run.toml").write_text(f"packing = {packing}")
+    flags = tiny_models.flags(tiny_models.settings(tiny("llama"), out="run", preset=preset, config="run.toml"))
+    options = [
+        "--processes",
+        processes,
+        "--format",
+        "json",
+        "--ignore",
+        "mostly-truncated",
+        "--ignore",
+        "prompt-format",
+    ]
+    report = json.loads(run_command(tmp_path, "check", *options, "-m", "grpo_debug", "--", "train", *flags).stdout)
+    assert [finding["check"] for finding in report["findings"] if finding["level"] != "note"] == []
+    assert (report["verdict"], report["processes"]) == ("verified", int(processes)), report["audit"]
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.slow
 def test_the_checker_finds_nothing_wrong_with_reused_rollouts(tmp_path, preset):

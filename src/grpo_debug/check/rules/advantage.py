@@ -12,7 +12,7 @@ from grpo_debug.check.facts.groups import NO_SIGNAL_SHARE, Sample
 from grpo_debug.check.facts.ledger import ODD
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.recording.schema import NONE, RANKED, Formula, UnknownError, Where, at, require
-from grpo_debug.check.rules import settings
+from grpo_debug.check.rules import prompts, settings
 from grpo_debug.check.rules.base import Failed, Family, Passed, first, require_rollout
 
 _COLLAPSED = 3  # rollouts
@@ -367,3 +367,5 @@ def _explain_ties(run: Run, failed: Failed) -> None:
         for part in sorted(graded.still_parts(run), key=lambda part: not part.is_fault)[:1]:
             failed.detail += f" {part.message}. {part.detail.partition('. ')[2]}".rstrip()
             failed.places = part.where + failed.places
+            why, failed.settings = prompts.why_no_form(run, part.column) if part.needs_form else ("", "")
+            failed.detail += why

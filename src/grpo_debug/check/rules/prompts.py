@@ -185,6 +185,27 @@ def lack_the_template(run: Run) -> bool:
     return marks is not None and all(group.prompt_ids and _flaw(group, marks) == _NO_TEMPLATE for group in groups)
 
 
+def why_no_form(run: Run, column: int) -> tuple[str, str]:
+    """If it is plain why no completion has the form that this reward pays for: a sentence, and the settings."""
+    written = graded.transcript(run)
+    samples, paid = written.samples, max(written.graders[column].replies, key=lambda reply: np.nan_to_num(reply.value))
+    lost = Counter(
+        piece
+        for sample in samples.all
+        for piece in {samples.pieces.get(token, "").strip() for token in sample.ids}
+        if len(piece) > 1 and piece in paid.text and piece not in (sample.text or "")
+    )
+    if written.marks and lost and lost.most_common(1)[0][1] > _OFTEN * len(samples.all):
+        piece, count = lost.most_common(1)[0]
+        words = f" In {count}, the model did write {piece!r}. That is a special token, which decoding drops."
+        return words, settings.SPECIAL
+    if lack_the_template(run):  # a model that is not asked in its own template seldom keeps a format
+        return " The prompts do not use the model's chat template.", settings.DATA
+    if (share := basics.truncated_share(samples) or 0) > 1 / 2:
+        return f" {share:.0%} of them are cut off at the length limit.", settings.NEW_TOKENS
+    return "", ""
+
+
 @FAMILY.rule(
     "prompt-format",
     "warning",

@@ -41,24 +41,23 @@ def dead_reward(run: Run) -> Failed | Passed:
         return Passed(f"over {len(table.samples)} completions, each of these varies: {', '.join(varying)}")
     worst, *others = [part for part in still if part.is_fault == still[0].is_fault]
     causes = ("mostly-truncated", "wrong-stop-token") if worst.needs_form or not worst.is_fault else ()
-    # A model that is not asked in its own template seldom keeps a format.
-    is_bare = worst.needs_form and prompts.lack_the_template(run)
-    asked = [(Place([at]), "the prompts") for at in run.recording.settings if is_bare and at.label == "train_dataset"]
+    why, behind = prompts.why_no_form(run, worst.column) if worst.needs_form else ("", "")
     return Failed(
         worst.message,
         " ".join(
             [
-                worst.detail.strip() + " The prompts do not use the model's chat template." * is_bare,
+                worst.detail.strip() + why,
                 *(f"Also, {other.message}. {other.detail}" for other in others),
             ]
         ),
         {"rewards": [table.names[part.column] for part in (worst, *others)], "value": table.constant(worst.column)},
-        [*worst.where[:2], *asked, *worst.where[2:], *(other.where[-1] for other in others if other.where)],
+        [*worst.where, *(other.where[-1] for other in others if other.where)],
         fix=None
         if worst.is_fault
         else "Nothing, if that is as you expect. It will teach once completions differ in it.",
         level=None if worst.is_fault else "note",
         symptom_of=(*causes, "no-signal"),
+        settings=behind,
         groups=worst.groups or _everywhere(run),
     )
 
