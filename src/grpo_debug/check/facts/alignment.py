@@ -116,7 +116,7 @@ def _by_line(run: Run, grading: Grading) -> Iterator[Tied]:
     total, wrong = sum(map(len, every)), []
     for term in dict.fromkeys(["", *(name for samples in every for sample in samples for name in sample.slot.terms)]):
         given = [
-            np.array([s.slot.terms.get(term, np.nan) if term else s.slot.reward for s in samples]) for samples in every
+            np.array([s.slot.terms.get(term, np.nan) if term else s.slot.given for s in samples]) for samples in every
         ]
 
         def misplaced(column: list[list[Array] | None], given: list[Array]) -> int:
@@ -149,7 +149,7 @@ def _of_all(rollout: Rollout, term: str, sampled: Array) -> Array:
     if not any(update.measured.whole for update in rollout.updates):
         return sampled
     slots = dict.fromkeys(slot.first or slot for slot in rollout.updates[0].measured.slots)
-    return np.array([slot.terms.get(term, np.nan) if term else slot.reward for slot in slots])
+    return np.array([slot.terms.get(term, np.nan) if term else slot.given for slot in slots])
 
 
 def _same(first: Array, second: Array | float) -> Array:

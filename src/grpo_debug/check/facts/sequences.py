@@ -81,7 +81,7 @@ def _groups(
             sample.ending = FINISHES[finishes[draws.row[drawn[-1]]]]
         key: object = (tuple(prompt), None) if prompt and is_text else own and own.prompt
         if own:
-            sample.reward, sample.advantage, slots[sample] = own.slot.reward, own.value, own.slot
+            sample.reward, sample.advantage, slots[sample] = own.slot.given, own.value, own.slot
             if pools.setdefault(key, own.slot.pool) is not own.slot.pool:  # the same prompt, in another group
                 key = key, own.slot.pool
         found.setdefault(key, Group(step, [], prompt_ids=prompt)).samples.append(sample)

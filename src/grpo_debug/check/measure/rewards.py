@@ -70,6 +70,14 @@ def _unshifted(rewards: Value) -> Value:
     return pair[0] if pair and is_shift else rewards
 
 
+def note_shifts(advantages: list[Advantage], slots: list[Slot]) -> None:
+    whole = {advantage: _unshifted(advantage.rewards) for advantage in advantages}
+    if all(own is not advantage.rewards and not advantage.earlier for advantage, own in whole.items()):
+        given = np.concatenate([spread_over(advantage, own.data) for advantage, own in whole.items()])
+        for slot, reward in zip(slots, given.tolist(), strict=True):
+            slot.unshifted = reward
+
+
 def note_terms(advantages: list[Advantage], slots: list[Slot]) -> Value | None:
     """Splits rewards that are weighted sums. Returns the write of a reward that never arrives, if there is one."""
     whole = [_unshifted(advantage.rewards) for advantage in advantages]

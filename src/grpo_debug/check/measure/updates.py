@@ -144,6 +144,7 @@ class UpdateMeter:
             self._traced.update(advantage.value.time for advantage in advantages)
             if not known.any() or all(slot.moved_by is None for slot in slots):
                 self.by_row += rewards.graded_by_row(advantages, self._notes)
+            rewards.note_shifts(advantages, slots)
             behind = rewards.behind(advantages)
             self.feeding.update(line for value in behind for line in value.graded)
             moved = places.first(v for v in reversed(behind) if v.name in ("sort", "roll", "flip") and v.floating)

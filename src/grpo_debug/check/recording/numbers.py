@@ -16,7 +16,7 @@ class Rewards:
     def __init__(self, slots: Iterable[Slot]) -> None:
         self._by_term: dict[str, set[float]] = defaultdict(set)
         for slot in slots:
-            for name, number in {"": slot.reward, **slot.terms}.items():
+            for name, number in {"": slot.given, **slot.terms}.items():
                 self._by_term[name].add(number)
 
     def come_from(self, values: Array) -> bool:

@@ -272,6 +272,11 @@ class Slot:
     terms: dict[str, float] = field(default_factory=dict)  # the numbers from Python that it is a weighted sum of
     moved_by: Dependence | None = None  # whose tokens change the reward, through tensors
     filled_in: float = 0.0  # the weight in its reward of the NaNs that were taken for numbers
+    unshifted: float | None = None  # the reward before one of its group's was taken off them all, if one was
+
+    @property
+    def given(self) -> float:
+        return self.reward if self.unshifted is None else self.unshifted
 
 
 @dataclass(eq=False)

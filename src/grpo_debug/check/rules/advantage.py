@@ -10,7 +10,7 @@ import numpy as np
 from grpo_debug.check.facts import alignment, basics, formula, graded, groups
 from grpo_debug.check.facts.groups import NO_SIGNAL_SHARE, Sample
 from grpo_debug.check.facts.ledger import ODD
-from grpo_debug.check.facts.run import Run
+from grpo_debug.check.facts.run import Rollout, Run
 from grpo_debug.check.recording.schema import NONE, RANKED, Formula, UnknownError, Where, at, require
 from grpo_debug.check.rules import prompts, settings
 from grpo_debug.check.rules.base import Failed, Family, Passed, first, require_rollout
@@ -34,6 +34,14 @@ def _baseline(made: Formula) -> Where:
 
 def _has_critic(run: Run, made: Formula) -> bool:
     return any(made.networks & step.moved for step in run.steps)
+
+
+def _may_have_critic(run: Run, rollout: Rollout) -> bool:
+    """Values that were gathered from several processes no longer show which network made them."""
+    if run.recording.processes == 1 or not groups.per_token(rollout):
+        return False
+    samples = groups.of(rollout).samples
+    return len({(s.first_draw, s.slot.reward) for s in samples}) > len({s.first_draw for s in samples})
 
 
 @FAMILY.rule(
@@ -132,6 +140,7 @@ def wrong_grouping(run: Run) -> Failed | Passed:
         if made.staged and _off_centre(list(found.by_prompt.values())) < _OFF_CENTRE:
             continue  # centred by prompt first, and then whitened over the batch
         require(not _has_critic(run, made), "the baseline comes from a trained critic")
+        require(not _may_have_critic(run, rollout), "each token's reward is its own, and may come from a critic")
         require(groups.has_prompts(rollout) or not run.is_unseen, unknown)
         require(groups.has_prompts(rollout), "the samples are episodes or steps that start from states of their own")
         prompts = len(groups.prompts_in(mixed[0]))
@@ -317,7 +326,7 @@ def no_signal(run: Run) -> Failed | Passed:
     if slots:
         made = slots[0].formula
         where = at(made.places, rewards="the rewards") + _baseline(made) + where
-        reward, count = Counter(slot.reward for slot in slots).most_common(1)[0]
+        reward, count = Counter(slot.given for slot in slots).most_common(1)[0]
         detail += f". {count} of {len(slots)} rewards were {reward:.6g}" if made.sign else ""
     evidence = {"tied_groups": tied, "groups": total}
     failed = Failed("almost every group is tied, so there is no signal", f"{detail}.", evidence, where)
@@ -329,7 +338,7 @@ def no_signal(run: Run) -> Failed | Passed:
 def _collapse(run: Run) -> Failed | None:
     """Most groups had a signal at first. After some steps none has, and the reward is lower: it has not been learnt."""
     counts = np.array([groups.tied_count(rollout) for rollout in run.rollouts]).reshape(-1, 2)
-    rewards = [[sample.slot.reward for sample in groups.of(rollout).samples] for rollout in run.rollouts]
+    rewards = [[sample.slot.given for sample in groups.of(rollout).samples] for rollout in run.rollouts]
     if len(counts) <= _COLLAPSED or counts[0, 0] >= counts[0, 1] / 2 or not all(rewards) or not run.steps:
         return None
     (tied, total), before = counts[-_COLLAPSED:].sum(0).tolist(), np.array(rewards[0])

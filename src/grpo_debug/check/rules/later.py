@@ -25,7 +25,7 @@ _CONSEQUENCES = ("no-signal", "dead-reward", "mostly-truncated")
 
 def values(run: Run) -> dict[str, Array]:
     """The total reward, under "", and each part with its weight's sign."""
-    found = {"": np.array([s.slot.reward for rollout in run.rollouts for s in groups.of(rollout).samples])}
+    found = {"": np.array([s.slot.given for rollout in run.rollouts for s in groups.of(rollout).samples])}
     try:
         table = graded.table(run)
     except UnknownError:
