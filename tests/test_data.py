@@ -59,6 +59,22 @@ def test_a_gold_answer_stays_as_it_was_typed(tmp_path, caplog, cells, expected, 
     assert warning in caplog.text if warning else not caplog.text
 
 
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("#DIV/0!", "a spreadsheet's error"),
+        ("2-Jan", "a date"),
+        ("1,23457E+15", "a long number whose last digits are lost"),
+        ("FALSE", "as text"),
+        ("1.234", "taken as a decimal one"),
+    ],
+)
+def test_a_cell_that_a_spreadsheet_changed_is_named(tmp_path, caplog, cell, words):
+    read(tmp_path, "a.csv", f"prompt;answer\nq;x+1\nq;{cell}\nq;3/4\n")
+    (message,) = caplog.messages
+    assert f"line 3: {cell!r} in `answer`" in message and words in message
+
+
 @pytest.mark.parametrize("total", ['Total,"1,009",', ",9,GRAND TOTAL:"])
 def test_a_closing_total_is_no_prompt(tmp_path, caplog, total):
     assert read(tmp_path, "a.csv", CSV + total) == ROWS

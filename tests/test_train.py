@@ -307,4 +307,7 @@ def test_the_manual_lists_every_setting_and_metric():
     names = [*config.to_settings(config.Config()), *train("sequence", steps=1).metrics[0]]
     assert [name for name in names if f"`{name}`" not in manual and "/" not in name] == []
     example = ROOT / "examples/arithmetic/run.toml"
-    assert config.make(config.read_toml(example)).steps == tomllib.loads(example.read_text())["steps"]
+    assert (
+        config.make(config.beside(example, config.read_file(example))).steps
+        == tomllib.loads(example.read_text())["steps"]
+    )

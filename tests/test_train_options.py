@@ -6,11 +6,13 @@ import json
 import subprocess
 import sys
 
+import pyarrow as pa
 import pytest
 import tiny_models
 import torch
 from gradients import assert_same, make_trainer, of_steps
 from harness import invoke
+from pyarrow import parquet
 from test_train import assert_same_run, rows
 from transformers import AutoTokenizer, get_scheduler
 
@@ -185,11 +187,37 @@ def test_the_flags_of_trl(tiny, tmp_path):
     assert len(rows(tmp_path / "run/metrics.jsonl")) == 2
 
 
+def test_a_config_of_trl_grpo(tiny, tmp_path, caplog):
+    prompts = [json.loads(line) for line in (tiny("llama") / "prompts.jsonl").read_text().splitlines()]
+    (tmp_path / "set/data").mkdir(parents=True)
+    for split in ("train", "test"):
+        parquet.write_table(
+            pa.Table.from_pylist((prompts * 4)[:4]), tmp_path / f"set/data/{split}-00000-of-00001.parquet"
+        )
+    (tmp_path / "mine.py").write_text(
+        "def when(prompts, trainer_state):\n    return [trainer_state.epoch] * len(prompts)"
+    )
+    (tmp_path / "grpo.yaml").write_text(
+        f"model_name_or_path: {tiny('llama')}\ndataset_name: set\nreward_funcs:\n- mine.when\nlearning_rate: 1e-3\n"
+        "use_peft: true\nlora_r: 2\nnum_generations: 4\nmax_completion_length: 3\nnum_train_epochs: 1.5\n"
+        "per_device_train_batch_size: 8\nwarmup_ratio: 0.5\neval_strategy: steps\neval_steps: 9\nrun_name: mine\n"
+        "report_to:\n- none\nhub_model_id: null\nmax_steps: -1\n"
+    )
+    run = train(config=tmp_path / "grpo.yaml", out=tmp_path / "run")
+    assert ([row["reward"] for row in run.metrics], len(run.evaluations)) == ([0, 0.5, 1], 2)
+    assert [row["lr"] for row in run.metrics] == [0, 5e-4, 1e-3]
+    adapter = json.loads((tmp_path / "run/adapter_config.json").read_text())
+    assert (adapter["r"], adapter["lora_alpha"]) == (2, 32)
+    assert "For TRL's, add: --lr_scheduler_type linear --beta 0 --loss_type dapo\n" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--use_vllm", "TRL's use_vllm = True is not offered here"),
-        ("--num_train_epochs 2", "num_train_epochs is a setting of TRL's that this trainer lacks. Give `max_steps`"),
+        ("--min_p 0.1 --fsdp", "min_p is a setting of TRL's that this trainer lacks. Leave it out.\nfsdp is"),
+        ("--num_train_epochs 2", "beside the data to pass over"),
+        ("--eval_data a --reward b:c d:e", "d:e follows no flag that takes it"),
         ("--steps 2 --max-steps 3", "steps and max_steps both set steps"),
         ("--per_device_train_batch_size 12", "no whole number of groups of 8"),
         ("--num-generation 4", "Did you mean num_generations?"),

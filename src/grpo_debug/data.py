@@ -9,19 +9,16 @@ import io
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_debug import extras, textfiles
+from grpo_debug import cells, extras, textfiles
 
 LARGEST_FILE = 1 << 30  # every row is held in memory
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines; a title may stand above it
-_INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})", re.ASCII)  # 007 and long ids stay text
-_DECIMAL = re.compile(r"-?(0|[1-9]\d*)(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)", re.ASCII)
-_NUMBER_LIKE = re.compile(r"[-+]?\d[\d.,\s]*")
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _FENCE = re.compile(r"\A\s*```\w*(\n.*\n)```\s*\Z", re.DOTALL)  # copied from a chat
 
@@ -42,6 +39,10 @@ class Row:
 
 def read(path: Path, split: str = "train", as_released: bool = False) -> list[Row]:
     """`split` chooses among a saved dataset's. `as_released` reads a CSV as older runs did, so that they can resume."""
+    if shards := hub_shards(path, split):
+        if sum(shard.stat().st_size for shard in shards) > LARGEST_FILE:
+            raise DataError(f"{path} is over {LARGEST_FILE >> 30} GiB, the most that is read. Use a part of it.")
+        return [row for shard in shards for row in read(shard)]
     if path.is_dir():
         return rows_of(_saved_dataset(path / split if (path / split).is_dir() else path, split), str(path))
     try:
@@ -58,6 +59,11 @@ def read(path: Path, split: str = "train", as_released: bool = False) -> list[Ro
     else:
         records = _json(_text(path), path)
     return rows_of(records, str(path))
+
+
+def hub_shards(folder: Path, split: str) -> list[Path]:
+    """As a dataset's repository on the hub keeps a split."""
+    return sorted(shard for own in (folder, folder / "data") for shard in own.glob(f"{split}-*.parquet"))
 
 
 def rows_of(records: Numbered, source: str) -> list[Row]:
@@ -123,18 +129,20 @@ def _csv(text: str, path: Path, as_released: bool) -> Numbered:
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise DataError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
         place = f"line {top + reader.line_num + 1}"
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise csv.Error(f"{len(cells)} cells under {len(names)} columns")
-            if any(cell.strip() for cell in cells):
-                records.append((place, {name: cell for name, cell in zip(names, cells, strict=False) if name}))
+        for row in reader:
+            if any(cell.strip() for cell in row[len(names) :]):
+                raise csv.Error(f"{len(row)} cells under {len(names)} columns")
+            if any(cell.strip() for cell in row):
+                records.append((place, {name: cell for name, cell in zip(names, row, strict=False) if name}))
             place = f"line {top + reader.line_num + 1}"
     except csv.Error as error:
         raise DataError(f"{path}, {place}: {error}. Put cells that hold {delimiter!r} or quotes in quotes.") from None
     if len(records) > 1 and not as_released and _is_total(records[-1][1]):
         log.warning(f"{path}, {records.pop()[0]}: the closing row is a total, and is left out.")
     for name in filter(None, names):
-        _retype({f"{path}, {place}": record for place, record in records if name in record}, name, as_released)
+        _retype(
+            {f"{path}, {place}": record for place, record in records if name in record}, name, delimiter, as_released
+        )
     return iter(records)
 
 
@@ -143,31 +151,16 @@ def _is_total(record: dict[str, str]) -> bool:
     return any(_TOTAL.fullmatch(cell.strip()) for cell in ([prompt] if prompt.strip() else record.values()))
 
 
-def _as_number(cell: str) -> int | float:
-    return int(cell) if _INTEGER.fullmatch(cell) else float(cell)
-
-
-def _retype(records: dict[str, dict[str, Any]], name: str, as_released: bool) -> None:
-    """A column becomes numbers if each would still be written as it was typed; and JSON messages become a chat."""
+def _retype(records: dict[str, dict[str, Any]], name: str, delimiter: str, as_released: bool) -> None:
     if _is_prompt(name):
         for place, record in records.items():
             record[name] = _as_chat(record[name], place)
         return
-    cells = {place: cell for place, record in records.items() if (cell := record[name].strip())}
-    odd = [place for place, cell in cells.items() if not (_INTEGER.fullmatch(cell) or _DECIMAL.fullmatch(cell))]
-    convert: Callable[[str], Any] = str if odd else _as_number
-    if odd and 2 * sum(bool(_NUMBER_LIKE.fullmatch(cell)) for cell in cells.values()) > len(cells):
-        log.warning(f"{odd[0]}: {cells[odd[0]]!r:.40} is no plain number, so the reward gets all of `{name}` as text.")
-    elif not odd and as_released:
-        convert = int if all(map(_INTEGER.fullmatch, cells.values())) else float
-    elif not odd and (changed := next((at for at, cell in cells.items() if str(_as_number(cell)) != cell), None)):
-        convert, cell = str, cells[changed]
-        log.warning(
-            f"{changed}: as a number, {cell!r:.40} would become {_as_number(cell)}, so the reward gets all of `{name}` "
-            "as text. To get numbers, write it that way, or call `float` in the reward."
-        )
+    filled = {place: cell for place, record in records.items() if (cell := record[name].strip())}
+    cells.warn_of_damage(name, filled, delimiter)
+    convert = cells.conversion(name, filled, as_released)
     for place, record in records.items():
-        record[name] = convert(cells[place]) if place in cells else None
+        record[name] = convert(filled[place]) if place in filled else None
 
 
 def _as_chat(cell: str, place: str) -> Any:

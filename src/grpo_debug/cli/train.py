@@ -27,7 +27,9 @@ def train(
     eval_data: Annotated[str | None, option("Held-out prompts to evaluate on.", metavar="FILE")] = None,
     out: Annotated[Path | None, option("A new folder for the logs, checkpoint and model.", metavar="DIR")] = None,
     resume: Annotated[bool, option("Continue the run in --out.", "--resume")] = False,
-    config: Annotated[Path | None, option("A TOML file of settings; flags override it.", metavar="FILE")] = None,
+    config: Annotated[
+        Path | None, option("A TOML or YAML file of settings; flags override it.", metavar="FILE")
+    ] = None,
     preset: Annotated[str | None, option("grpo, dr_grpo, dapo, gspo, cispo, rloo or ppo. [grpo]")] = None,
     steps: Annotated[int | None, option("Rollouts to train on. [100]")] = None,
     prompts_per_step: Annotated[int | None, option("Over all processes. [4]")] = None,

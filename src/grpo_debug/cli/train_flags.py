@@ -8,7 +8,8 @@ from typing import Any
 from grpo_debug.cli import terminal
 
 _TASKS = ("bandit", "sequence")
-_SWITCHES = ("gradient_checkpointing", "bf16", "use_cpu", "packing", "log_completions")
+_SWITCHES = ("gradient_checkpointing", "bf16", "use_cpu", "packing", "log_completions", "use_peft")
+_LISTS = ("task", "reward_funcs", "reward_weights", "report_to", "lora_target_modules")
 _PATHS = ("output_dir", "model_name_or_path", "dataset_name", "eval_data")
 
 
@@ -23,6 +24,8 @@ def settings_of(words: list[str]) -> dict[str, Any]:
             found.setdefault(name, []).extend([value] if has_value else [])
         else:
             is_task = word in _TASKS and (name in _SWITCHES or bool(found.get(name)))
+            if found.get(name) and not is_task and name not in _LISTS:  # the flags in the help are gone from `words`
+                terminal.fail(f"{word} follows no flag that takes it. Repeat the flag for each of several values.")
             found.setdefault("task" if is_task else name, []).append(word)
     if len(found.get("task", ())) > 1:
         terminal.fail(f"Name one task, not {' and '.join(found['task'])}. See `grpo-debug train --help`.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
@@ -13,7 +14,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from grpo_debug.core import GRPO, PRESETS, Algorithm
 from grpo_debug.train import trl_names
-from grpo_debug.train.errors import TrainError
+from grpo_debug.train.errors import TrainError, missing_extra
 
 RewardSpec = str | Callable[..., Any]
 
@@ -28,6 +29,7 @@ class Config:
     reward: tuple[RewardSpec, ...] = ()
     reward_weights: tuple[float, ...] = ()
     lora_rank: int = 0
+    lora_alpha: float = 0.0  # 0 for twice the rank
     # Sampling
     steps: int = 100
     prompts_per_step: int = 4
@@ -69,8 +71,17 @@ _ALGORITHM_KEYS = {field.name for field in fields(Algorithm)}
 _KINDS = {name: kind for name, kind in get_type_hints(Config).items() if name != "algorithm"} | get_type_hints(
     Algorithm
 )
-_MAY_BE_ZERO = _ALGORITHM_KEYS | {"lora_rank", "seed", "lr", "weight_decay", "warmup_steps", "dynamic_sampling"}
+_MAY_BE_ZERO = _ALGORITHM_KEYS | {
+    "lora_rank",
+    "lora_alpha",
+    "seed",
+    "lr",
+    "weight_decay",
+    "warmup_steps",
+    "dynamic_sampling",
+}
 _PATHS = ("model", "data", "eval_data")
+_EXPONENT = re.compile(r"\d+\.?\d*[eE][-+]?\d+")  # YAML reads 1e-5 as text
 _MOST_TOKENS_A_STEP = 1 << 26
 # The rest define the run. The model and the data may move, since their contents are compared.
 _FREE_ON_RESUME = {
@@ -143,6 +154,9 @@ def _located(name: str, folder: Path = Path()) -> str:
 
 def _located_reward(spec: str, folder: Path = Path()) -> str:
     file, colon, function = spec.rpartition(":")
+    module, _, name = spec.rpartition(".")  # as `trl grpo` takes it
+    if not colon and os.path.isabs(found := _located(module.replace(".", os.sep) + ".py", folder)):
+        return f"{found}:{name}"
     return _located(file, folder) + colon + function
 
 
@@ -167,15 +181,37 @@ def _require_coherent(config: Config) -> None:
         )
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """Paths in it are looked for beside the file first."""
+def _yaml(text: str) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        import yaml
+    except ImportError:
+        raise missing_extra("Reading YAML", "hf") from None
+    try:
+        table = yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from None
+    if not isinstance(table, dict):
+        raise ValueError("it holds no names")
+    given = {str(name): value for name, value in table.items() if value is not None}
+    return {name: float(v) if isinstance(v, str) and _EXPONENT.fullmatch(v) else v for name, v in given.items()}
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Under the names that it uses."""
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    try:
+        table = (_yaml if is_yaml else tomllib.loads)(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise TrainError(f"The config {path} cannot be read: {error.strerror}. Check the path.") from None
     except ValueError as error:
-        raise TrainError(f"{path} is not TOML in UTF-8: {error}. Write one `name = value` on each line.") from None
-    settings = trl_names.renamed({name.replace("-", "_"): value for name, value in table.items()})
+        kind, line = ("YAML", "name: value") if is_yaml else ("TOML", "name = value")
+        raise TrainError(f"{path} is not {kind} in UTF-8: {error}. Write one `{line}` on each line.") from None
+    return {name.replace("-", "_"): value for name, value in table.items()}
+
+
+def beside(path: Path, written: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's settings under our names. Paths in it are looked for beside it first."""
+    settings = trl_names.renamed(written)
     for name, value in settings.items():
         if isinstance(value, dict):
             raise TrainError(f"{path} has a section [{name}]. Put every setting at the top level.")

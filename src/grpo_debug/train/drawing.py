@@ -84,7 +84,9 @@ def draw(
     asked = [prompt for prompt in prompts for _ in range(each)]
     completions = list(map(task.completion, asked, ids, texts))
     seeds.reset_globals(config.seed, "rewards", step, ranks.rank, *[attempt] * bool(attempt))
-    judged = task.rewards.judge([prompt.row for prompt in asked], completions, ids, task.columns, step, config.steps)
+    epoch = step * config.prompts_per_step / len(task.prompts)
+    state = {"global_step": step, "max_steps": config.steps, "epoch": epoch}
+    judged = task.rewards.judge([prompt.row for prompt in asked], completions, ids, task.columns, state)
     stopped = torch.tensor([int(tokens[-1] in task.stop_ids) for tokens in ids])
     return Drawn(
         prompts, sampler.tokens, sampler.logp, sampler.lengths, stopped, sampler.entropy.sum(1), texts, judged, products

@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,7 +48,12 @@ class Rewards:
         return (parts * self._weights).nansum(1).masked_fill(parts.isnan().all(1), torch.nan)
 
     def judge(
-        self, rows: list[Row], completions: list[Any], ids: list[list[int]], columns: list[str], step: int, steps: int
+        self,
+        rows: list[Row],
+        completions: list[Any],
+        ids: list[list[int]],
+        columns: list[str],
+        state: Mapping[str, float],
     ) -> Judged:
         """There is one of `rows`, `completions` and `ids` for each sample."""
         logged: dict[str, list[float]] = defaultdict(list)
@@ -58,7 +63,7 @@ class Rewards:
             "prompts": [row.prompt for row in rows],
             "completions": completions,
             "completion_ids": ids,
-            "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
+            "trainer_state": SimpleNamespace(**state),
             "log_metric": lambda name, value: logged[str(name)].append(float(value)),
             "log_extra": lambda column, values: extra.update({str(column): list(values)}),
         }
@@ -83,16 +88,27 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 
 def _load(spec: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
-    file, _, name = spec.rpartition(":")
-    if not file or not name.isidentifier():
+    is_path = ":" in spec
+    file, _, name = spec.rpartition(":" if is_path else ".")
+    file = file or ("" if is_path else "trl.rewards")
+    if not file or not name.isidentifier() or (name == "py" and not is_path):
         raise TrainError(f"The reward {spec!r} must be written FILE.py:FUNCTION.")
     if file not in modules:
-        modules[file] = _import(Path(file), f"_grpo_debug_reward_{len(modules)}")
+        modules[file] = _import(Path(file), f"_grpo_debug_reward_{len(modules)}") if is_path else _installed(file, spec)
     function = getattr(modules[file], name, None)
     if not callable(function):
         found = [key for key, item in vars(modules[file]).items() if inspect.isfunction(item)]
         raise TrainError(f"{file} has no function {name}. It has: {', '.join(found) or 'none'}.")
     return function  # type: ignore[no-any-return]
+
+
+def _installed(module: str, spec: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        raise TrainError(
+            f"The reward {spec!r} was looked for in {module}, which raised {summary(error)}. Write it FILE.py:FUNCTION."
+        ) from error
 
 
 def _import(path: Path, name: str) -> ModuleType:

@@ -53,15 +53,16 @@ def train(
 ) -> Result:
     """Train on a built-in `task`, or with `model`, `data` and `reward`. docs/train.md lists the settings.
 
-    A reward may be a function, or "FILE.py:FUNCTION". `config` is a TOML file of further settings.
+    A reward may be a function, or "FILE.py:FUNCTION". `config` is a TOML or YAML file of further settings.
     """
     return run({"task": task, "out": out, **settings}, config, resume, lambda *_: None)
 
 
-def run(given: Mapping[str, Any], toml: str | os.PathLike[str] | None, resume: bool, observer: Observer) -> Result:
+def run(given: Mapping[str, Any], file: str | os.PathLike[str] | None, resume: bool, observer: Observer) -> Result:
     """`observer` is called before the first step and after each, in the first process only."""
-    settings = configs.read_toml(Path(toml)) if toml else {}
-    settings |= trl_names.renamed({name: value for name, value in given.items() if value is not None})
+    written = configs.read_file(Path(file)) if file else {}
+    given = {name: value for name, value in given.items() if value is not None}
+    settings = (configs.beside(Path(file), written) if file else {}) | trl_names.renamed(given)
     out = settings.pop("out", None)
     folder = RunFolder(Path(str(out)).expanduser()) if out else None
     try:
@@ -73,6 +74,8 @@ def run(given: Mapping[str, Any], toml: str | os.PathLike[str] | None, resume: b
         if folder is None and (resume or config.model or config.tensorboard):
             raise TrainError("Give a folder for the run with --out.")
         with ranks.join(config.device) as joined, ExitStack() as stack:
+            if config.model and not stored and joined.rank == 0:
+                trl_names.warn_of_defaults({*written, *given}, settings, configs.to_settings(config))
             if config.model and joined.device.type == "cpu":
                 stack.enter_context(memory.keeping_pages())
             return _Session(config, joined, folder, stored, observer, stack).run()

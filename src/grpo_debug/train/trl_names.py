@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
+from grpo_debug import data
 from grpo_debug.train.errors import TrainError
 
 RENAMED = {
@@ -30,6 +33,7 @@ RENAMED = {
     "reward_funcs": "reward",
     "save_steps": "checkpoint_every",
     "scale_rewards": "advantage_scale",
+    "warmup_ratio": "warmup_steps",
 }
 _IN_UPDATES = ("max_steps", "eval_steps", "save_steps")  # TRL counts optimizer steps, and we count rollouts
 _BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
@@ -44,29 +48,58 @@ _CHOICES: dict[str, dict[object, dict[str, Any]]] = {
     "bf16": {True: {"precision": "bfloat16"}, False: {"precision": "float32"}},
     "use_cpu": {True: {"device": "cpu"}, False: {}},
     "report_to": {"none": {}, "tensorboard": {"tensorboard": True}},
+    "use_peft": {True: {"use_peft": True}, False: {}},
+    "eval_strategy": {"steps": {}, "no": {}, False: {}},  # YAML reads `no` as false
     "save_strategy": {"steps": {}},
-    "disable_dropout": {True: {}},
-    "top_p": {1: {}},
-    "top_k": {0: {}},
-    "repetition_penalty": {1: {}},
-    **{name: {False: {}} for name in ("fp16", "use_vllm", "mask_truncated_completions", "sync_ref_model")},
+    "optim": {"adamw_torch": {}, "adamw_torch_fused": {}},
+    "dtype": {"float32": {}, "auto": {}, "bfloat16": {"precision": "bfloat16"}},
+    **{
+        name: {value: {}}
+        for name, value in {
+            "adam_beta1": 0.9,
+            "adam_beta2": 0.999,
+            "adam_epsilon": 1e-8,
+            "dataset_test_split": "test",
+            "dataset_train_split": "train",
+            "disable_dropout": True,
+            "lora_dropout": 0,
+            "lora_target_modules": "all-linear",
+            "repetition_penalty": 1,
+            "shuffle_dataset": True,
+            "top_k": 0,
+            "top_p": 1,
+        }.items()
+    },
+    **{
+        name: {False: {}}
+        for name in """fp16 mask_truncated_completions push_to_hub remove_unused_columns sync_ref_model torch_compile
+        trust_remote_code use_liger_kernel use_vllm""".split()
+    },
 }
-_ALWAYS_SO = ("logging_steps", "log_completions")  # every step is logged, with samples
+# They change nothing that is learnt. Every step is logged, with samples, and only the last checkpoint is kept.
+_IDLE = """attn_implementation disable_tqdm log_completions logging_first_step logging_steps logging_strategy
+num_completions_to_print per_device_eval_batch_size run_name save_total_limit""".split()
 _INSTEAD = {
     "loss_type": "`preset` has cispo and others.",
-    "lora_alpha": "Alpha is twice `lora_rank`.",
-    "num_train_epochs": "Give `max_steps`.",
     "resume_from_checkpoint": "Give `resume`.",
     "steps_per_generation": "Give `prompts_per_step` and `minibatches`.",
     "generation_batch_size": "Give `prompts_per_step`.",
-    "use_peft": "Give `lora_rank`.",
-    "warmup_ratio": "Give `warmup_steps`.",
 }
-_LACKED = """adam_beta1 adam_beta2 adam_epsilon chat_template_kwargs deepspeed eval_strategy fsdp generation_kwargs
-hub_model_id lora_dropout lora_target_modules min_p model_init_kwargs optim per_device_eval_batch_size push_to_hub
-ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns run_name save_total_limit shuffle_dataset
-top_entropy_quantile torch_compile trust_remote_code use_liger_kernel""".split()
-KNOWN = [*RENAMED, *_BATCH, *_CHOICES]
+_LACKED = """chat_template_kwargs dataset_config deepspeed fsdp generation_kwargs hub_model_id load_in_4bit load_in_8bit
+min_p model_init_kwargs ref_model_mixup_alpha ref_model_sync_steps reward_model_name_or_path
+top_entropy_quantile""".split()
+_PEFT = {"lora_rank": 16, "lora_alpha": 32}
+# Where TRL's defaults are not ours: our name and its value there, and how to ask for that.
+_DEFAULTS = {
+    "lr": (1e-6, "--learning_rate 1e-6"),
+    "lr_schedule": ("linear", "--lr_scheduler_type linear"),
+    "kl_coef": (0, "--beta 0"),
+    "aggregation": ("token", "--loss_type dapo"),
+    "max_new_tokens": (512, "--max_completion_length 512"),
+}
+KNOWN = [*RENAMED, *_BATCH, *_CHOICES, "num_train_epochs"]
+
+log = logging.getLogger(__name__)
 
 
 class _Updates(int):
@@ -77,6 +110,8 @@ def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of one source, a file or a call, under our names. `resolved` finishes them."""
     ours: dict[str, Any] = {}
     givers: dict[str, str] = {}
+    if refusals := [words for name, value in settings.items() if (words := _refusal(name, value))]:
+        raise TrainError("\n".join(refusals))
     for name, value in settings.items():
         for own, meant in _meaning(name, value).items():
             if ours.setdefault(own, meant) is not meant and ours[own] != meant:
@@ -87,21 +122,31 @@ def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def _meaning(name: str, value: Any) -> dict[str, Any]:
+def _alone(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _refusal(name: str, value: Any) -> str:
     advice = _INSTEAD.get(name, "Leave it out.")
     if name in _CHOICES:
-        choices = _CHOICES[name]
-        if isinstance(value, (list, dict)) or value not in choices:
-            offered = " or ".join(map(repr, choices))
-            raise TrainError(f"TRL's {name} = {value!r} is not offered here, only {offered}. {advice}")
-        return choices[value]
-    if name in _INSTEAD or name in _LACKED or name.startswith("vllm_"):
-        raise TrainError(f"{name} is a setting of TRL's that this trainer lacks. {advice}")
+        if isinstance(_alone(value), (list, dict)) or _alone(value) not in _CHOICES[name]:
+            offered = " or ".join(map(repr, _CHOICES[name]))
+            return f"TRL's {name} = {value!r} is not offered here, only {offered}. {advice}"
+    elif name in _INSTEAD or name in _LACKED or name.startswith("vllm_"):
+        return f"{name} is a setting of TRL's that this trainer lacks. {advice}"
+    return ""
+
+
+def _meaning(name: str, value: Any) -> dict[str, Any]:
+    if name in _CHOICES:
+        return _CHOICES[name][_alone(value)]
+    if name in _IDLE or (name, value) == ("max_steps", -1):
+        return {}
     if name == "scale_rewards" and isinstance(value, bool):
         value = "group" if value else "none"
     if name in _IN_UPDATES and type(value) is int:
         value = _Updates(value)
-    return {} if name in _ALWAYS_SO else {RENAMED.get(name, name): value}
+    return {RENAMED.get(name, name): value}
 
 
 def resolved(settings: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,14 +160,48 @@ def resolved(settings: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str,
         return value
 
     if ours.keys() & _BATCH:
-        if _BATCH[0] not in ours or "prompts_per_step" in ours:
-            raise TrainError(f"Give either prompts_per_step, or {_BATCH[0]} with or without {_BATCH[1]}.")
+        if "prompts_per_step" in ours:
+            raise TrainError(f"Give either prompts_per_step, or {_BATCH[0]} and {_BATCH[1]}.")
+        ours.setdefault(_BATCH[0], 8)
         samples, size = math.prod(map(count, _BATCH)) * int(os.environ.get("WORLD_SIZE", "1")), count("group_size")
         if samples % size:
             raise TrainError(f"A batch of {samples} samples is no whole number of groups of {size}. Change either.")
         ours = {name: value for name, value in ours.items() if name not in _BATCH}
         ours["prompts_per_step"] = samples // size
-    return {
-        name: math.ceil(value / (count("epochs") * count("minibatches"))) if isinstance(value, _Updates) else value
-        for name, value in ours.items()
-    }
+    if ours.pop("use_peft", False):
+        ours = _PEFT | ours
+    if isinstance(ours.get("eval_every"), _Updates) and not (ours.get("eval_data") or usual.get("eval_data")):
+        ours |= _test_split(str(ours.get("data", "")))
+    updates = count("epochs") * count("minibatches")
+    ours = {name: math.ceil(value / updates) if isinstance(value, _Updates) else value for name, value in ours.items()}
+    if (passes := ours.pop("num_train_epochs", None)) is not None and "steps" not in ours:
+        ours["steps"] = _steps_of(passes, ours.get("data", usual.get("data")), count("prompts_per_step"))
+    if type(share := ours.get("warmup_steps")) is float and 0 <= share < 1:
+        ours["warmup_steps"] = math.ceil(share * count("steps") * updates)
+    return ours
+
+
+def _test_split(source: str) -> dict[str, str]:
+    if source and (Path(source, "test").is_dir() or data.hub_shards(Path(source), "test")):
+        return {"eval_data": source}
+    log.warning("eval_steps is given, and there is nothing to evaluate on. Give --eval-data.")
+    return {}
+
+
+def _steps_of(passes: Any, source: Any, prompts_per_step: int) -> int:
+    if type(passes) not in (int, float) or not 0 < passes < math.inf or not source:
+        raise TrainError(f"num_train_epochs is {passes!r}. It must be a number above 0, beside the data to pass over.")
+    try:
+        rows = data.read(Path(str(source)).expanduser())
+    except data.DataError as error:
+        raise TrainError(str(error)) from None
+    return math.ceil(passes * max(len(rows) // prompts_per_step, 1))
+
+
+def warn_of_defaults(names: Collection[str], given: Collection[str], settings: Mapping[str, Any]) -> None:
+    """To one who uses TRL's `names`. `given` are ours for them, and `settings` hold every value."""
+    differing = [name for name, (value, _) in _DEFAULTS.items() if name not in given and settings[name] != value]
+    if differing and not {*names}.isdisjoint(KNOWN):
+        ours = ", ".join(f"{name} = {settings[name]}" for name in differing)
+        flags = " ".join(_DEFAULTS[name][1] for name in differing)
+        log.warning(f"These defaults are not TRL's: {ours}. For TRL's, add: {flags}")

@@ -135,7 +135,10 @@ def _with_lora(model: Any, config: Config) -> Any:
     except ImportError:
         raise missing_extra("LoRA", "hf") from None
     lora = peft.LoraConfig(
-        r=config.lora_rank, lora_alpha=2 * config.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for GPT-2's layers
