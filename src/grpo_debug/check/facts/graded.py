@@ -87,7 +87,9 @@ def still_parts(run: Run) -> Iterator[Stillness]:
     found, written = table(run), transcript(run)
     for column, (name, grader) in enumerate(zip(found.names, written.graders, strict=True)):
         value, count = found.constant(column), int(found.asked[:, column].sum())
+        yield from _never_checking(column, found, written)
         if value is None:
+            yield from _of_the_batch_alone(column, found, written)
             yield from _ignoring_the_answer(
                 column, name, grader, np.nanmax(found.values[:, column]), written.is_made_up
             )
@@ -126,6 +128,35 @@ def _unearnable(column: int, name: str, written: Transcript) -> Iterator[Stillne
         )
         where = places(grader, "never pays on these")
         yield Stillness(column, f"{name} cannot be earned on some prompts", words, True, where, groups=sorted(refused))
+
+
+def _never_checking(column: int, found: Table, written: Transcript) -> Iterator[Stillness]:
+    """Only for a chat model: a toy's reward may well be handed a prompt that it has no use for."""
+    grader, best = written.graders[column], np.nan_to_num(found.values[:, column]).max()
+    paid = [r for r in grader.replies if r.kind == "mended" and (r.control or 0) >= best - SAME and best > 0]
+    is_judged = any(
+        other.untried or any(r.pays for r in other.replies if r.kind != "repeated") for other in written.graders
+    )
+    if grader.unused_gold and paid and written.marks and written.marks.template and not is_judged:
+        words = (
+            f"It gives {amount(paid[0].value)} to {quoted(paid[0])}, with the gold answer or a wrong one, and the same "
+            f"with another prompt's `{grader.unused_gold}`. No other function tells them apart."
+        )
+        where = places(grader, "never uses it")
+        yield Stillness(column, f"{found.names[column]} does not check the answer", words, True, where)
+
+
+def _of_the_batch_alone(column: int, found: Table, written: Transcript) -> Iterator[Stillness]:
+    steps = np.array([group.step for group in written.samples.groups])[found.group]
+    batches = [found.values[steps == step, column] for step in np.unique(steps)]
+    is_one_each = all(len(own) >= 2 * FEWEST and np.ptp(own) <= SAME for own in batches)
+    grader = written.graders[column]
+    # One that grades ours one by one may be maxed out, under a weight that changes with the step.
+    is_blind = grader.is_function and len({reply.value for reply in grader.replies if reply.kind != "marked"}) < 2
+    if is_one_each and is_blind and len(found.in_groups(steps == steps[0])) > 1:
+        words = f"In {len(batches)} steps, they all got {', '.join(amount(own[0]) for own in batches[:4])}, in turn."
+        where = places(grader, "one value for the batch")
+        yield Stillness(column, f"{found.names[column]} gives a whole batch the same value", words, True, where)
 
 
 def _of_the_prompt_alone(column: int, found: Table, grader: Grader) -> Iterator[Stillness]:

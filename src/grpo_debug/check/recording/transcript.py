@@ -115,6 +115,7 @@ class Grader:
     sights: list[Sight] = field(default_factory=list)  # the most telling first
     near_miss: Sight | None = None
     terms: list[Term] = field(default_factory=list)
+    unused_gold: str | None = None  # an argument that it names, and that another prompt's could stand in for
 
 
 @dataclass(eq=False)

@@ -83,8 +83,8 @@ def out_of_step(function: RewardFunction, groups: list[Group]) -> Iterator[tuple
             yield name, mixed
 
 
-def shifted(rows: list[Row], column: str) -> list[Row]:
+def shifted(rows: list[Row], column: str, by: int = 1) -> list[Row]:
     return [
         Row({**row.own, column: other.own[column]}, row.shared, row.value)
-        for row, other in zip(rows, rows[1:] + rows[:1], strict=True)
+        for row, other in zip(rows, rows[by:] + rows[:by], strict=True)
     ]

@@ -269,7 +269,10 @@ class Inside:
         is_equality = test in (ast.Eq, ast.NotEq)
         both = [(left, right) for left, right, _ in pairs if left not in (None, "", []) and right not in (None, "", [])]
         near = [pair for pair in both if is_equality and _normal(pair[0]) == _normal(pair[1])]
-        are_unlike = is_equality and all(_family(left) is not _family(right) for left, right in both)
+        are_unlike = all(
+            not any(_family(left) is _family(item) for item in ([right] if is_equality else right))
+            for left, right in both
+        )
         kind: SightKind = (
             "nothing compared" if not both else "unequal types" if are_unlike else "nearly equal" if near else "unequal"
         )

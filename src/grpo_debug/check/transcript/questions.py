@@ -29,10 +29,9 @@ class Questions:
         self._function, self._groups = function, samples.groups
         self.group = {sample: number for number, group in enumerate(samples.groups) for sample in group.samples}
         columns, self._asked = golds.find(function, samples.groups)
-        read = [values for name, values in columns.items() if function.reads(name.partition(".")[0])]
-        self.answers = {
-            n: replies.answer_in(gold) for own in read[:1] for n, gold in own.items() if gold not in (None, "")
-        }
+        self.gold = next((name for name in columns if function.reads(name.partition(".")[0])), "")
+        golden = columns.get(self.gold, {})
+        self.answers = {n: replies.answer_in(gold) for n, gold in golden.items() if gold not in (None, "")}
         self.guesses = set(self.answers.values())  # and what the function is seen to take out of completions
 
     def answer(self, sample: Sample) -> str:

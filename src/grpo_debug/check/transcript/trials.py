@@ -109,6 +109,9 @@ class Trials:
         mended = self._ask(questions.mended())
         is_blind = all(_same(reply.value, reply.control) for reply in mended)
         dressed = self._ask(questions.dressed(self._real[0])) if is_blind and (is_constant or questions.answers) else []
+        if is_blind and mended:
+            with contextlib.suppress(UnknownError):
+                self._try_other_golds()
         respelt = dict(questions.respelt(self._real, inside.near_misses()))
         self._grader.near_miss = next(iter(respelt.values()), None)
         self._grader.replies = [
@@ -125,6 +128,12 @@ class Trials:
         ]
         if is_constant or any(reply.kind == "repeated" and reply.pays for reply in self._grader.replies):
             self._grader.replies += self._ask([questions.long()])
+
+    def _try_other_golds(self) -> None:
+        gold, rows = self._questions.gold, self._half_right()
+        if gold in rows[0].own and len({self._questions.answer(sample) for sample in self._real}) > 1:
+            others = golds.shifted(rows, gold, by=len(self._groups[0]))
+            self._grader.unused_gold = gold if _same(self._values(rows), self._values(others)).all() else None
 
     def _terms(self, inside: Inside, results: list[Any]) -> list[Term]:
         each = [inside.terms_of(score_in(result)) for result in results]
