@@ -45,7 +45,7 @@ def reward_inverted(run: Run) -> Failed | Passed:
             )
         if backwards := _pays_for_distance(name, grader, weight) or _outweighed(table, column, grader, weight):
             return backwards
-        pairs = [reply for reply in grader.replies if reply.kind == "mended" and reply.control is not None]
+        pairs = list({r.text: r for r in grader.replies if r.kind == "mended" and r.control is not None}.values())
         gains = np.nan_to_num([weight * (reply.value - (reply.control or 0.0)) for reply in pairs])
         compared += int((gains > SAME).sum())
         if (gains < -SAME).sum() > 1 and gains.max() <= SAME and not graded.has_length_in_it(table, column, grader):

@@ -10,9 +10,9 @@ from grpo_debug.check.capture.returns import text_of
 from grpo_debug.check.transcript.functions import RewardFunction, Row
 from grpo_debug.check.transcript.replies import answer_in
 from grpo_debug.check.transcript.wording import squeezed
-from grpo_debug.samples.model import Group
+from grpo_debug.samples.model import Group, Samples
 
-_SHORTEST_QUESTION = 8  # characters: an answer may be in its prompt by chance
+_SHORTEST_QUESTION = 8  # characters
 
 
 def cells(own: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -35,22 +35,27 @@ def by_group(function: RewardFunction, groups: list[Group]) -> dict[str, dict[in
     return found
 
 
-def _is_question(values: dict[int, Any], groups: list[Group]) -> bool:
-    texts = {number: squeezed(text_of(value) or "") for number, value in values.items()}
+def _is_question(values: dict[int, Any], samples: Samples) -> bool:
+    """An answer may be in its prompt by chance, but is not most of it."""
+
+    def is_asked(text: str, group: Group) -> bool:
+        prompt = squeezed(group.prompt or "".join(samples.pieces.get(token, "") for token in group.prompt_ids))
+        return bool(text) and len(text) >= min(_SHORTEST_QUESTION, len(prompt) / 2) and text in prompt
+
     return all(type(value) is list and text_of(value) is not None for value in values.values()) or all(
-        len(text) >= _SHORTEST_QUESTION and text in squeezed(groups[number].prompt or "")
-        for number, text in texts.items()
+        is_asked(squeezed(text_of(value) or ""), samples.groups[number]) for number, value in values.items()
     )
 
 
-def find(function: RewardFunction, groups: list[Group]) -> tuple[dict[str, dict[int, Any]], dict[int, str]]:
+def find(function: RewardFunction, samples: Samples) -> tuple[dict[str, dict[int, Any]], dict[int, str]]:
     """The columns that go with the prompt, the likeliest gold first; and each group's question."""
+    groups = samples.groups
     commonest = {
         name: {number: max(own, key=own.count) for number, own in values.items()}
         for name, values in by_group(function, groups).items()
         if sum(2 * max(map(own.count, own)) > len(own) for own in values.values()) > len(values) / 2
     }
-    asking = [name for name, values in commonest.items() if _is_question(values, groups)]
+    asking = [name for name, values in commonest.items() if _is_question(values, samples)]
     questions = {number: text_of(value) or "" for name in asking[:1] for number, value in commonest[name].items()}
 
     written = " ".join(sample.text or "" for group in groups for sample in group.samples)

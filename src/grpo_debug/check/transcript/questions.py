@@ -28,7 +28,7 @@ class Questions:
     def __init__(self, function: RewardFunction, samples: Samples) -> None:
         self._function, self._groups = function, samples.groups
         self.group = {sample: number for number, group in enumerate(samples.groups) for sample in group.samples}
-        columns, self._asked = golds.find(function, samples.groups)
+        columns, self._asked = golds.find(function, samples)
         self.gold = next((name for name in columns if function.reads(name.partition(".")[0])), "")
         golden = columns.get(self.gold, {})
         self.answers = {n: replies.answer_in(gold) for n, gold in golden.items() if gold not in (None, "")}

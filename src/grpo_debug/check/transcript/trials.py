@@ -107,6 +107,8 @@ class Trials:
         questions, rows = self._questions, self._function.rows
         is_constant = len({repr(row.value) for row in rows.values() if not np.isnan(row.value)}) < 2
         mended = self._ask(questions.mended())
+        if mended and not self._is_read_as_an_answer(mended):
+            questions.answers, mended = {}, []
         is_blind = all(_same(reply.value, reply.control) for reply in mended)
         dressed = self._ask(questions.dressed(self._real[0])) if is_blind and (is_constant or questions.answers) else []
         if is_blind and mended:
@@ -128,6 +130,14 @@ class Trials:
         ]
         if is_constant or any(reply.kind == "repeated" and reply.pays for reply in self._grader.replies):
             self._grader.replies += self._ask([questions.long()])
+
+    def _is_read_as_an_answer(self, mended: list[Reply]) -> bool:
+        """What we took for the gold may be something that it works the answer out from, such as a word to reverse."""
+        pairs = np.nan_to_num([(reply.value, reply.control or 0.0) for reply in mended])
+        gains, real = pairs[:, 0] - pairs[:, 1], np.nan_to_num([row.value for row in self._function.rows.values()])
+        is_both_ways = min(gains.max(), -gains.min()) > np.abs(gains).max() / 2 + SAME
+        falls_short = self._encode is None and pairs.max() < real.max() - np.ptp(real) / 4 - SAME
+        return not (is_both_ways or falls_short)
 
     def _try_other_golds(self) -> None:
         gold, rows = self._questions.gold, self._half_right()

@@ -54,8 +54,6 @@ def of_run(recording: Recording, recorder: Recorder, untried: str | None) -> Tra
         add_functions(transcript, functions, tokenizer if marks else None, untried, is_sum)
     elif slots:
         _add_terms(transcript, recording, terms, slots.values())
-    if not marks:
-        wording.spell_by_characters(samples)
     return transcript
 
 
@@ -96,11 +94,13 @@ def add_functions(
         sample.parts = [function.rows[sample].value if sample in function.rows else None for function in functions]
         if sample.text is None and rows:
             sample.text = text_of(rows[0][1].own[rows[0][0].column])
+    if not transcript.marks:
+        wording.spell_by_characters(samples)
     _add_parts(samples, [function.name for function in functions], matching.values_of(functions, samples.all), is_sum)
     columns = [
         (not f.reads(name.partition(".")[0]), name, values)
         for f in functions
-        for name, values in golds.find(f, samples.groups)[0].items()
+        for name, values in golds.find(f, samples)[0].items()
     ]
     for _, name, values in sorted(columns, key=lambda column: column[0]):
         # What is the same for every prompt is a setting, and may be a secret such as a judge's key.
