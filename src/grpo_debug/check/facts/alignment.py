@@ -125,19 +125,16 @@ def _by_line(run: Run, grading: Grading) -> Iterator[Tied]:
         counts = [misplaced(column, given) for column in about]
         if 0 in counts:
             # It is evidence only if it would have told a shuffle.
-            if misplaced(about[counts.index(0)], [np.roll(numbers, 1) for numbers in given]):
+            rolled = [np.roll(numbers, 1) for numbers in given]
+            if any(misplaced(column, rolled) for column, count in zip(about, counts, strict=True) if not count):
                 yield Tied(
                     total, 0, "each is the number that was given with its sample's tokens in hand", grading.place
                 )
                 return
-        elif (
-            counts
-            and any(map(np.ptp, filter(len, given)))
-            and all(
-                _is_permuted(_of_all(rollout, term, own), values)
-                for rollout, own in zip(run.rollouts, given, strict=True)
-            )
-        ):
+        elif counts and any(map(np.ptp, filter(len, given))):
+            numbers = [_of_all(rollout, term, own) for rollout, own in zip(run.rollouts, given, strict=True)]
+            if not _are_its_results(numbers, values, [_window(run, times, samples) for samples in every]):
+                continue
             wrong.append(min(counts))
     # Only now, as a rare reward looks like a shuffle of any other term that is nearly always 0.
     for count in wrong[:1]:
@@ -166,6 +163,23 @@ def _unmatched(candidates: list[Array], numbers: Array, values: Array) -> int:
     return count
 
 
+def _are_its_results(numbers: list[Array], values: Array, windows: list[list[int]]) -> bool:
+    """Each rollout's, in some order. With only two values, some stretch of any line has as many of each."""
+    if len(np.unique(np.concatenate(numbers))) > 2:
+        return all(_is_permuted(own, values) for own in numbers)
+    own_or_stale = (windows, [windows[0], *windows[:-1]], windows[:1] * len(windows))
+    return any(
+        all(_is_permuted(own, values[window]) for own, window in zip(numbers, chosen, strict=True) if len(own))
+        for chosen in own_or_stale
+    )
+
+
+def _window(run: Run, times: Array, samples: list[Sample]) -> list[int]:
+    """The results that came between the samples' first draw and their advantages."""
+    began = min((run.draws.time[sample.draws[0]] for sample in samples), default=0)
+    return list(np.flatnonzero((times > began) & (times < max((sample.slot.time for sample in samples), default=0))))
+
+
 def _is_permuted(numbers: Array, values: Array) -> bool:
     """Whether some stretch of the line's results holds exactly these numbers."""
     if len(numbers) > len(values) or not np.isfinite(numbers).all():
@@ -181,7 +195,7 @@ def _candidates(run: Run, grading: Grading, times: Array, samples: list[Sample],
         return []
     draws = run.draws
     began = min(draws.time[sample.draws[0]] for sample in samples)
-    window = np.flatnonzero((times > began) & (times < max(sample.slot.time for sample in samples))).tolist()
+    window = _window(run, times, samples)
     if column == _JUST_DRAWN:
         is_random = np.array([call.method not in DETERMINISTIC for call in draws.calls])[draws.call]
         since = [max(times[n - 1] if n else 0, began - 1) for n in window]

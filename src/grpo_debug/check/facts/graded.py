@@ -137,7 +137,8 @@ def _never_checking(column: int, found: Table, written: Transcript) -> Iterator[
     is_judged = any(
         other.untried or any(r.pays for r in other.replies if r.kind != "repeated") for other in written.graders
     )
-    if grader.unused_gold and paid and written.marks and written.marks.template and not is_judged:
+    is_chat = written.marks is not None and written.marks.template is not None
+    if grader.unused_gold and paid and is_chat and not is_judged and not grader.sights:  # a sight would say more
         words = (
             f"It gives {amount(paid[0].value)} to {quoted(paid[0])}, with the gold answer or a wrong one, and the same "
             f"with another prompt's `{grader.unused_gold}`. No other function tells them apart."

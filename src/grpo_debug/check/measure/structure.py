@@ -211,9 +211,11 @@ def _as_comparison(value: Value, stages: dict[Value, _Stage]) -> Comparison | No
     first_is_ours = pair[0] in stages and (pair[0].requires_grad or not (pair[1] in stages and pair[1].requires_grad))
     ours, theirs = pair if first_is_ours else pair[::-1]
     probability = stages[ours].probability
+    if value.name == "add" and (theirs in stages or not theirs.picked):  # before any data is read off the device
+        return None
     mine, other = as_array(ours.data), as_array(theirs.data)
     if value.name == "add":
-        if theirs in stages or not theirs.picked or np.nansum(mine) * np.nansum(other) >= 0:
+        if np.nansum(mine) * np.nansum(other) >= 0:
             return None
     elif (
         theirs not in stages

@@ -173,7 +173,9 @@ class Trials:
             return
         rows, places = self._half_right(), np.split(np.arange(len(self._rows)), len(self._groups))
         dice = np.random.default_rng(0)
-        order = np.concatenate([dice.permutation(own) for own in places[1:] + places[:1]])
+        answers = [self._questions.answer(members[0]) for members in self._groups]
+        turn = next((number for number, answer in enumerate(answers) if answer != answers[0]), 1)
+        order = np.concatenate([dice.permutation(own) for own in places[turn:] + places[:turn]])
 
         def reordered() -> Array:
             return np.asarray(self._values([rows[position] for position in order])[np.argsort(order)])
