@@ -199,7 +199,7 @@ class Trials:
         """One that ranks a group, and breaks ties by position, gives every lone completion the same."""
         texts = [text_of(row.own[self._function.column]) or "" for row in rows]
         forms = {replies.form_of(texts[position]): position for position in range(0, len(rows), 2)}
-        tried = list(dict.fromkeys([*moved[:_ALONE], 1, *list(forms.values())[:_FORMS]]))
+        tried = list(dict.fromkeys([*moved[:_ALONE], *range(1, len(rows), 2)[:_ALONE], *list(forms.values())[:_FORMS]]))
         alone = np.array([self._values([rows[position]])[0] for position in tried])
         if all(_same(value, [*first, *second]).any() for value in alone) and not _same(alone, alone[0]).all():
             words = (
