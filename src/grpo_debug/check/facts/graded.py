@@ -1,10 +1,8 @@
-"""What the transcript shows of each part of the reward, and why a part pays nothing."""
+"""What the transcript shows of each part of the reward."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,10 +13,9 @@ from grpo_debug.check.model import NO_LOSS
 from grpo_debug.check.recording.schema import Place, UnknownError, Where, require
 from grpo_debug.check.recording.transcript import Grader, Reply, Sight, Transcript
 from grpo_debug.samples.model import shortened
-from grpo_debug.samples.parts import FEWEST, SAME, Table, measures_length
+from grpo_debug.samples.parts import FEWEST, Table, measures_length
 
 _LABELS = {"swallowed": "the error is hidden here", "no match": "never matches"}
-_BROKEN = ("unequal types", "nearly equal")
 
 
 def transcript(run: Run) -> Transcript:
@@ -58,19 +55,6 @@ def amount(value: float) -> str:
     return "None" if math.isnan(value) else f"{value + 0.0:.4g}"
 
 
-@dataclass(frozen=True)
-class Stillness:
-    """A part of the reward that does not tell good completions from bad."""
-
-    column: int
-    message: str
-    detail: str
-    is_fault: bool
-    where: Where
-    needs_form: bool = False  # it works, on completions that the model does not write
-    groups: list[int] | None = None  # that show it, if not all
-
-
 def why_unpaid(grader: Grader) -> tuple[str, Sight | None]:
     """The most telling thing that was seen inside it."""
     sight = next(iter(grader.sights), None)
@@ -83,23 +67,6 @@ def _with_its_cause(grader: Grader, sight: Sight | None) -> list[Sight]:
     return [*(causes if sight.kind == "nothing compared" else ()), sight] if sight else []
 
 
-def still_parts(run: Run) -> Iterator[Stillness]:
-    found, written = table(run), transcript(run)
-    for column, (name, grader) in enumerate(zip(found.names, written.graders, strict=True)):
-        value, count = found.constant(column), int(found.asked[:, column].sum())
-        yield from _never_checking(column, found, written)
-        if value is None:
-            yield from _of_the_batch_alone(column, found, written)
-            yield from _ignoring_the_answer(
-                column, name, grader, np.nanmax(found.values[:, column]), written.is_made_up
-            )
-            yield from _unearnable(column, name, written)
-            yield from _of_the_prompt_alone(column, found, grader)
-            yield from _weightless(column, found, written.graders)
-        elif not math.isnan(value):
-            yield _constant(column, name, grader, value, count, written.is_made_up)
-
-
 def marks_answers(grader: Grader) -> bool:
     return any(reply.kind == "mended" and reply.pays for reply in grader.replies)
 
@@ -107,143 +74,3 @@ def marks_answers(grader: Grader) -> bool:
 def has_length_in_it(table: Table, column: int, grader: Grader) -> bool:
     terms = [np.array([term.values.get(row, np.nan) for row in range(len(table.samples))]) for term in grader.terms]
     return any(measures_length(values, table.samples) for values in (table.values[:, column], *terms))
-
-
-def _unearnable(column: int, name: str, written: Transcript) -> Iterator[Stillness]:
-    """It works on some prompts. On others, no function pays for their gold answer in any form that was tried."""
-    grader, paid = (
-        written.graders[column],
-        {r.group for each in written.graders for r in each.replies if r.pays and r.kind != "repeated"},
-    )
-    refused = {
-        r.group: r for r in grader.replies[::-1] if r.kind == "lent" and r.group not in paid and not math.isnan(r.value)
-    }
-    is_only_marker = sum(map(marks_answers, written.graders)) == 1 and not any(g.untried for g in written.graders)
-    if len(refused) > 1 and is_only_marker:
-        first = refused[min(refused)]
-        gold = ", ".join(f"{key} = {value}" for key, value in written.samples.groups[first.group].gold.items())
-        words = (
-            f"On {len(refused)} prompts, a form that it pays for elsewhere earns no more with their gold answer than "
-            f"with a wrong one: {quoted(first)} gets {amount(first.value)}, with {gold}."
-        )
-        where = places(grader, "never pays on these")
-        yield Stillness(column, f"{name} cannot be earned on some prompts", words, True, where, groups=sorted(refused))
-
-
-def _never_checking(column: int, found: Table, written: Transcript) -> Iterator[Stillness]:
-    """Only for a chat model: a toy's reward may well be handed a prompt that it has no use for."""
-    grader, best = written.graders[column], np.nan_to_num(found.values[:, column]).max()
-    paid = [r for r in grader.replies if r.kind == "mended" and (r.control or 0) >= best - SAME and best > 0]
-    is_judged = any(
-        other.untried or any(r.pays for r in other.replies if r.kind != "repeated") for other in written.graders
-    )
-    is_chat = written.marks is not None and written.marks.template is not None
-    if grader.unused_gold and paid and is_chat and not is_judged and not grader.sights:  # a sight would say more
-        words = (
-            f"It gives {amount(paid[0].value)} to {quoted(paid[0])}, with the gold answer or a wrong one, and the same "
-            f"with another prompt's `{grader.unused_gold}`. No other function tells them apart."
-        )
-        where = places(grader, "never uses it")
-        yield Stillness(column, f"{found.names[column]} does not check the answer", words, True, where)
-
-
-def _of_the_batch_alone(column: int, found: Table, written: Transcript) -> Iterator[Stillness]:
-    steps = np.array([group.step for group in written.samples.groups])[found.group]
-    batches = [found.values[steps == step, column] for step in np.unique(steps)]
-    is_one_each = all(len(own) >= 2 * FEWEST and np.ptp(own) <= SAME for own in batches)
-    grader = written.graders[column]
-    # One that grades ours one by one may be maxed out, under a weight that changes with the step.
-    is_blind = grader.is_function and len({reply.value for reply in grader.replies if reply.kind != "marked"}) < 2
-    if is_one_each and is_blind and len(found.in_groups(steps == steps[0])) > 1:
-        words = f"In {len(batches)} steps, they all got {', '.join(amount(own[0]) for own in batches[:4])}, in turn."
-        where = places(grader, "one value for the batch")
-        yield Stillness(column, f"{found.names[column]} gives a whole batch the same value", words, True, where)
-
-
-def _of_the_prompt_alone(column: int, found: Table, grader: Grader) -> Iterator[Stillness]:
-    """It differs from prompt to prompt, and on each it gives any completion the same."""
-    values = found.values[:, column]
-    by_group = {number: values[found.group == number] for number in found.in_groups(~np.isnan(values))}
-    tried = [reply for reply in grader.replies if reply.group in by_group and reply.kind != "marked"]
-    if (
-        len({reply.value for reply in tried if reply.kind == "empty"}) > 1
-        and all(np.ptp(own) <= SAME for own in by_group.values())
-        and all(abs(reply.value - by_group[reply.group][0]) <= SAME for reply in tried)
-        and found.weights[column] != 0
-    ):
-        words = (
-            f"It differs between prompts, but not within any of {len(by_group)} groups. It gives the same to "
-            f"{len(tried)} completions of ours, an empty one among them."
-        )
-        where = places(grader, "the same within each group")
-        yield Stillness(column, f"{found.names[column]} does not depend on the completion", words, True, where)
-
-
-def _weightless(column: int, found: Table, graders: list[Grader]) -> Iterator[Stillness]:
-    """Beside a random reward, it is a control run's measure."""
-    others = [grader for grader, weight in zip(graders, found.weights, strict=True) if weight != 0]
-    if (
-        found.weights[column] == 0
-        and marks_answers(graders[column])
-        and not any(marks_answers(g) or g.untried for g in others)
-    ):
-        words = "No other function tells a right answer from a wrong one. Are the weights in the functions' order?"
-        yield Stillness(
-            column,
-            f"{found.names[column]} has a weight of 0",
-            words,
-            True,
-            places(graders[column], "counts for nothing"),
-        )
-
-
-def _constant(column: int, name: str, grader: Grader, value: float, count: int, is_made_up: bool) -> Stillness:
-    inside, sight = why_unpaid(grader)
-    seen = f"All {count} completions got {amount(value)}."
-    tried = [reply for reply in grader.replies if reply.kind != "repeated"]
-    higher = sorted((reply for reply in tried if reply.value > value + SAME), key=lambda reply: -reply.value)
-    lower = [reply for reply in tried if not reply.value >= value - SAME]
-
-    def fine(message: str, words: str) -> Stillness:
-        return Stillness(column, f"{name} {message}", f"{seen} {words}", False, places(grader, "the same for all"))
-
-    def dead(words: str, needs_form: bool = False) -> Stillness:
-        where = places(grader, f"always gives {amount(value)}", sight)
-        return Stillness(column, f"{name} gives every completion the same value", seen + words, True, where, needs_form)
-
-    if mended := [reply for reply in higher if reply.kind == "mended"]:
-        words = f"With the gold answer put in, {quoted(mended[0])} gets {amount(mended[0].value)}: the function works."
-        return fine("was never earned, as the task is hard", words)
-    if lower and not higher and value >= 0 and not (sight and sight.kind in _BROKEN and value <= 0):
-        return fine("is maxed out", f"It gives less to worse ones: {amount(lower[0].value)} to {quoted(lower[0])}.")
-    if sight and sight.kind in _BROKEN:
-        return dead(inside)
-    if higher:
-        words = f" It gives {amount(higher[0].value)} to {quoted(higher[0])}, but no completion has that form."
-        return dead(inside + words, needs_form=True)
-    if grader.only_penalises and not value:
-        return fine("is a penalty that nothing incurred", "")
-    if grader.untried and (value > 0 or not grader.is_function):
-        return fine("is the same for all", f"It may be maxed out, hard to earn or broken: {grader.untried}.")
-    if is_made_up and (sight is None or sight.kind == "no match" or sight.kind == "nothing compared"):
-        return fine("pays for none of our forms", "Give it your model's own, with --completions or --model.")
-    if sight and sight.kind == "unequal" and all(reply.control is None for reply in tried):
-        return fine("was never earned", f"The task may be hard.{inside}")
-    return dead(inside or f" So did {len(grader.replies)} of ours, in other forms." * bool(grader.replies))
-
-
-def _ignoring_the_answer(column: int, name: str, grader: Grader, best: float, is_made_up: bool) -> Iterator[Stillness]:
-    """It varies, by a format or a length, and the term that is for a right answer is dead."""
-    mended = [reply for reply in grader.replies if reply.kind == "mended"]
-    paid = [reply for reply in grader.replies if reply.kind == "dressed" and reply.pays and reply.value > best + SAME]
-    inside, sight = why_unpaid(grader)
-    is_blind = bool(mended) and not any(reply.pays for reply in mended)
-    if is_blind and (
-        paid or (sight and sight.kind in (*_BROKEN, "swallowed", *["nothing compared"] * (not is_made_up)))
-    ):
-        words = f"In {len(mended)} real completions, the gold answer earns no more than a wrong one.{inside}"
-        words += f" It pays for {quoted(paid[0])}, but no completion has that form." if paid else ""
-        where = places(grader, "pays nothing for a right answer", sight)
-        yield Stillness(
-            column, f"{name} pays no more for a right answer than for a wrong one", words, True, where, bool(paid)
-        )

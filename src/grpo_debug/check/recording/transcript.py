@@ -69,8 +69,13 @@ class Reply:
         return len(self.text) == self.length
 
     @property
-    def pays(self) -> bool:
+    def beats_its_control(self) -> bool:
         return self.control is not None and bool(np.nan_to_num(self.value) > np.nan_to_num(self.control) + SAME)
+
+    @property
+    def pays(self) -> bool:
+        """For the gold answer."""
+        return self.kind != "repeated" and self.beats_its_control
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from grpo_debug.check.facts import alignment, basics, formula, graded, groups
+from grpo_debug.check.facts import alignment, basics, formula, graded, groups, stillness
 from grpo_debug.check.facts.groups import NO_SIGNAL_SHARE, Sample
 from grpo_debug.check.facts.ledger import ODD
 from grpo_debug.check.facts.run import Rollout, Run
@@ -373,7 +373,7 @@ def _explain_ties(run: Run, failed: Failed) -> None:
         failed.settings = settings.SAMPLING
     elif graded.transcript(run).graders[:1] and graded.transcript(run).graders[0].is_function:
         failed.places = graded.places(graded.transcript(run).graders[0], "graded here") + failed.places
-        for part in sorted(graded.still_parts(run), key=lambda part: not part.is_fault)[:1]:
+        for part in sorted(stillness.still_parts(run), key=lambda part: not part.is_fault)[:1]:
             failed.detail += f" {part.message}. {part.detail.partition('. ')[2]}".rstrip()
             failed.places = part.where + failed.places
             why, failed.settings = prompts.why_no_form(run, part.column) if part.needs_form else ("", "")

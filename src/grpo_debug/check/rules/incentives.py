@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from grpo_debug.check.facts import graded
+from grpo_debug.check.facts import graded, stillness
 from grpo_debug.check.facts.graded import amount, quoted
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.recording.schema import Place, require
@@ -130,11 +130,14 @@ def right_answer_refused(run: Run) -> Failed | Passed:
                 f"{amount(refused[0].control or 0)}; spelt as the gold answer is, they get {amount(refused[0].value)}.",
                 {"reward": name, "refused": len(refused), "samples": grader.repeated},
                 [(Place([grader.near_miss.location]), "compared here"), *graded.places(grader, "graded here")],
-                symptom_of=("dead-reward",) * any(p.is_fault and p.column == column for p in graded.still_parts(run)),
+                symptom_of=("dead-reward",)
+                * any(p.is_fault and p.column == column for p in stillness.still_parts(run)),
                 groups=list(dict.fromkeys(reply.group for reply in refused)),
             )
     if overlooked := None if graded.transcript(run).is_made_up else _overlooked(table, graders):
-        return replace(overlooked, symptom_of=("dead-reward",) * any(part.is_fault for part in graded.still_parts(run)))
+        return replace(
+            overlooked, symptom_of=("dead-reward",) * any(part.is_fault for part in stillness.still_parts(run))
+        )
     require(
         any(reply.kind == "mended" for g in graded.tried(run) for reply in g.replies),
         "no function was seen to read a gold answer",

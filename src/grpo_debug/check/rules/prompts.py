@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from grpo_debug.check.facts import basics, graded
+from grpo_debug.check.facts import basics, graded, stillness
 from grpo_debug.check.facts.groups import tied_share
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.recording.schema import Where, at, require
@@ -39,7 +39,7 @@ def _is_graded_as_it_goes(run: Run) -> bool:
     if not any(grader.is_function for grader in written.graders):
         return True
     has_answers = any(grader.untried or graded.marks_answers(grader) for grader in written.graders)
-    return written.marks is None and not has_answers and not any(graded.still_parts(run))
+    return written.marks is None and not has_answers and not any(stillness.still_parts(run))
 
 
 @FAMILY.rule(

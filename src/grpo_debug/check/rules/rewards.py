@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from grpo_debug.check.facts import graded, groups
+from grpo_debug.check.facts import graded, groups, stillness
 from grpo_debug.check.facts.graded import amount
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.recording.schema import Place, require
@@ -34,7 +34,7 @@ def _everywhere(run: Run) -> list[int]:
     needs_rollout=False,
 )
 def dead_reward(run: Run) -> Failed | Passed:
-    table, still = graded.table(run), sorted(graded.still_parts(run), key=lambda part: not part.is_fault)
+    table, still = graded.table(run), sorted(stillness.still_parts(run), key=lambda part: not part.is_fault)
     if not still:
         varying = [name for column, name in enumerate(table.names) if table.constant(column) is None]
         require(varying, "no reward has a value")

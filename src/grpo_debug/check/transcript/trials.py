@@ -128,7 +128,7 @@ class Trials:
             *self._ask(questions.tricks(mended)),
             *self._ask(questions.extremes()),
         ]
-        if is_constant or any(reply.kind == "repeated" and reply.pays for reply in self._grader.replies):
+        if is_constant or any(reply.kind == "repeated" and reply.beats_its_control for reply in self._grader.replies):
             self._grader.replies += self._ask([questions.long()])
 
     def _is_read_as_an_answer(self, mended: list[Reply]) -> bool:
