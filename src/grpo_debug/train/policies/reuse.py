@@ -98,15 +98,18 @@ class Products:
         later = self._fed(self._drawn[rows, 1:][mask[:, 1:]])
         fed, drawn = torch.cat([*(self._of_prompts[prompt] for prompt in prompts), later]), self._drawn[rows][mask]
         last_use = rows[-1] == len(self._drawn) - 1  # then each layer's memory is freed as its activations come
-
-        def forward(layer: nn.Linear, inputs: Tensor) -> Any:
-            kept = self._kept.pop(layer) if last_use else self._kept[layer]
-            slots = drawn if layer is self._output else fed[None]
-            return _KnownProduct.apply(inputs, layer.weight, layer.bias, lambda: F.embedding(slots, kept))  # type: ignore[no-untyped-call]
-
         # A head that is cut into chunks runs twice, and so cannot be replayed.
         is_cut = len(drawn) * self._output.out_features > head.MOST_LOGITS
-        with _in_place_of_forward([layer for layer in self._kept if not (is_cut and layer is self._output)], forward):
+        layers = [layer for layer in self._kept if not (is_cut and layer is self._output)]
+        take = self._kept.pop if last_use else self._kept.__getitem__
+        # The head's are copied out first: its pass comes at the peak of memory, and activations can fill the room.
+        logits = [F.embedding(drawn, take(self._output))] if self._output in layers else []
+
+        def forward(layer: nn.Linear, inputs: Tensor) -> Any:
+            known = logits.pop if layer is self._output else lambda: F.embedding(fed[None], take(layer))
+            return _KnownProduct.apply(inputs, layer.weight, layer.bias, known)  # type: ignore[no-untyped-call]
+
+        with _in_place_of_forward(layers, forward):
             yield
 
     def clear(self) -> None:
