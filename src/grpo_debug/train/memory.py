@@ -1,4 +1,4 @@
-"""Stops a CPU run from handing memory back to the system in every step, only to fault it in again in the next."""
+"""Lays out the heap of a CPU run, so that no step hands memory back only to fault it in again in the next."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
+import torch
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # glibc's numbers for them
 _HUGE_PAGES = 14  # Linux's MADV_HUGEPAGE
@@ -30,6 +31,14 @@ def keeping_pages() -> Iterator[None]:
         for setting in _USUAL.items():
             libc.mallopt(*setting)
         libc.malloc_trim(0)
+
+
+def place_moments(optimizer: torch.optim.AdamW) -> None:
+    """Made in the first step, they would lie between its activations, and leave gaps that no later step can fill."""
+    for weight in optimizer.param_groups[0]["params"]:
+        if weight.is_cpu and weight not in optimizer.state:
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[weight] = {"step": torch.zeros(()), **moments}
 
 
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:

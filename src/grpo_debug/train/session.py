@@ -135,6 +135,7 @@ class _Session:
             self._folder.stored(resume=stored is not None)  # another run may have come and gone while this one loaded
         if folder and stored and folder.checkpoint.exists():
             checkpoint.load(self._trainer, folder.checkpoint)
+        memory.place_moments(self._trainer.optimizer)
         self._saved_at = done = self._trainer.steps_done
         if done > config.steps:
             raise TrainError(f"This run has taken {done} steps already. Raise --steps to go on.")
