@@ -195,7 +195,7 @@ def _steps_of(passes: Any, source: Any, prompts_per_step: int) -> int:
         rows = data.read(Path(str(source)).expanduser())
     except data.DataError as error:
         raise TrainError(str(error)) from None
-    return math.ceil(passes * max(len(rows) // prompts_per_step, 1))
+    return math.ceil(float(passes) * max(len(rows) // prompts_per_step, 1))
 
 
 def warn_of_defaults(names: Collection[str], given: Collection[str], settings: Mapping[str, Any]) -> None:
