@@ -38,4 +38,5 @@ class BeforeStep:
         if not self._held:
             return None
         kind = str(max(self._held.values(), key=Tensor.numel).dtype).removeprefix("torch.")
-        return Movement(counts[1] / counts[0], counts[2] / counts[0], largest, self._peak_rate, kind)
+        is_fresh = all(weight.dim() == 2 and not self._weights[address].any() for address, weight in self._held.items())
+        return Movement(counts[1] / counts[0], counts[2] / counts[0], largest, self._peak_rate, kind, is_fresh)

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from grpo_debug.check.facts.graded import amount, marks_answers, places, quoted, table, transcript, why_unpaid
+from grpo_debug.check.facts.memory import remembered
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.recording.schema import Where
 from grpo_debug.check.recording.transcript import Grader, Transcript
 from grpo_debug.samples.parts import FEWEST, SAME, Table
 
 _BROKEN = ("unequal types", "nearly equal")
+_FEWEST_GOLDS = 3  # distinct ones, for a column to be taken for the answers
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,18 @@ class Stillness:
     where: Where
     needs_form: bool = False  # it works, on completions that the model does not write
     groups: list[int] | None = None  # that show it, if not all
+    settings: str = ""
 
 
-def still_parts(run: Run) -> Iterator[Stillness]:
+@remembered
+def still_parts(run: Run) -> list[Stillness]:
+    """The faults come first."""
     found, written = table(run), transcript(run)
+    parts = sorted(_of_each(found, written), key=lambda part: not part.is_fault)
+    return parts if parts and parts[0].is_fault else [*_unread(found, written), *parts]
+
+
+def _of_each(found: Table, written: Transcript) -> Iterator[Stillness]:
     for column, (name, grader) in enumerate(zip(found.names, written.graders, strict=True)):
         value, count = found.constant(column), int(found.asked[:, column].sum())
         yield from _never_checking(column, found, written)
@@ -43,6 +53,29 @@ def still_parts(run: Run) -> Iterator[Stillness]:
             yield from _weightless(column, found, written.graders)
         elif not math.isnan(value):
             yield _constant(column, name, grader, value, count, written.is_made_up)
+
+
+def _unread(found: Table, written: Transcript) -> Iterator[Stillness]:
+    """No function takes the gold answers. One may work them out from the prompt, and would then rank by them."""
+    key = written.key
+    if not key or key.is_read or written.is_made_up or not found.is_sum or any(g.untried for g in written.graders):
+        return
+    is_given = np.array([given is not None for given in key.given])
+    is_right = is_given & [key.golds.get(n) == given for n, given in zip(found.group.tolist(), key.given, strict=True)]
+    mixed = sorted({*found.in_groups(is_right)} & {*found.in_groups(is_given & ~is_right)})
+    values = np.nan_to_num(np.column_stack([found.values, found.total]))
+    leads = [
+        values[(found.group == n) & is_right].max(0) - values[(found.group == n) & is_given & ~is_right].max(0)
+        for n in mixed
+    ]
+    if len({key.golds[n] for n in mixed}) < _FEWEST_GOLDS or (np.array(leads) > SAME).mean(0).max() > 1 / 2:
+        return
+    words = (
+        f"{is_right.sum()} of {len(is_right)} completions give their prompt's `{key.column}` as their answer. No "
+        f"function reads that column, and in {len(mixed)} groups with right and wrong answers, none favours the right."
+    )
+    where = [place for grader in written.graders for place in places(grader, f"does not read `{key.column}`")]
+    yield Stillness(0, "no reward checks the answer", words, True, where, groups=mixed, settings="reward_funcs")
 
 
 def _unearnable(column: int, name: str, written: Transcript) -> Iterator[Stillness]:

@@ -350,6 +350,7 @@ class Movement:
     largest: float  # change
     peak_rate: float  # the learning rate once it has warmed up
     dtype: str
+    from_zero: bool = False  # they were all in matrices of zeros, as a fresh adapter's are
 
 
 @dataclass(eq=False)

@@ -124,9 +124,20 @@ class Grader:
 
 
 @dataclass(eq=False)
+class Key:
+    """The column that most likely holds the gold answers, and the final answers that the completions give."""
+
+    column: str
+    is_read: bool  # by any reward function
+    golds: dict[int, str]  # by group
+    given: list[str | None]  # by sample
+
+
+@dataclass(eq=False)
 class Transcript:
     samples: Samples
     graders: list[Grader] = field(default_factory=list)  # one for each part
     marks: Marks | None = None
     stops: list[int] = field(default_factory=list)  # the tokens that end a completion
+    key: Key | None = None
     is_made_up: bool = False  # the completions are the gold answers in our dressings

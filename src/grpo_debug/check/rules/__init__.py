@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from grpo_debug.check.rules import (
     advantage,
+    answers,
     exploits,
     incentives,
     kl,
@@ -27,6 +28,7 @@ _IN_ORDER = (
     rewards,
     incentives,
     exploits,
+    answers,
     advantage,
     old_policy,
     ratio,

@@ -354,7 +354,7 @@ def _collapse(run: Run) -> Failed | None:
         [(run.steps[0].created, "this optimizer"), (run.steps[0].place, "steps here")],
         fix="Lower the learning rate, ten times at first. If that changes nothing, look for a reward that fails.",
         symptom_of=("objective-sign", "advantage-misaligned", "reward-misaligned", "kl-sign", "stale-gradients"),
-        settings="learning_rate lr",
+        settings=settings.RATE,
     )
 
 
@@ -373,8 +373,8 @@ def _explain_ties(run: Run, failed: Failed) -> None:
         failed.settings = settings.SAMPLING
     elif graded.transcript(run).graders[:1] and graded.transcript(run).graders[0].is_function:
         failed.places = graded.places(graded.transcript(run).graders[0], "graded here") + failed.places
-        for part in sorted(stillness.still_parts(run), key=lambda part: not part.is_fault)[:1]:
+        for part in stillness.still_parts(run)[:1]:
             failed.detail += f" {part.message}. {part.detail.partition('. ')[2]}".rstrip()
             failed.places = part.where + failed.places
-            why, failed.settings = prompts.why_no_form(run, part.column) if part.needs_form else ("", "")
+            why, failed.settings = prompts.why_no_form(run, part.column) if part.needs_form else ("", part.settings)
             failed.detail += why

@@ -71,9 +71,11 @@ class Family:
         masked_by: tuple[str, ...] = (),
         needs_rollout: bool = True,
         needs_draws: bool = False,
+        is_about_the_task: bool = False,
     ) -> Callable[[Judge], Judge]:
         def register(judge: Judge) -> Judge:
-            needs = needs_rollout, needs_draws or self.needs_draws, self.is_about_the_task and level != "error"
+            is_optional = (is_about_the_task or self.is_about_the_task) and level != "error"
+            needs = needs_rollout, needs_draws or self.needs_draws, is_optional
             self.rules.append(Rule(id, level, self.name, wrong, effect, fix, judge, masked_by, *needs))
             return judge
 

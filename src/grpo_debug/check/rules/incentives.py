@@ -107,9 +107,9 @@ def _outweighed(table: Table, column: int, grader: Grader, weight: float) -> Fai
 @FAMILY.rule(
     "right-answer-refused",
     "warning",
-    wrong="Real answers that differ from the gold one only in case, space or the spelling of a number earn what a "
-    "wrong "
-    "one does, and they are a third or more of the right ones. Or four in five that plainly give it earn no more.",
+    wrong="Real answers that differ from the gold one only in case, space, a unit or the spelling of a number earn "
+    "what a wrong one does, and they are a third or more of the right ones. Or four in five that plainly give it earn "
+    "no more.",
     effect="Right answers are pushed down, so the run spends its signal on spelling, and its accuracy reads too low.",
     fix="Bring both sides to one form before you compare them: strip, fold the case, and compare numbers as numbers.",
     needs_rollout=False,

@@ -17,7 +17,8 @@ _SIGMAS, _BY_CHANCE, _ALIKE = 4, 1e-4, 4
 _SPENT = 0.01  # of the peak learning rate: a schedule that decays ends below it
 _FEWEST_STILL = 3  # rollouts: a schedule that is a step or two short does no harm
 _AT_THE_START = (
-    "reward-drowned reward-exploitable reward-inverted right-answer-refused prompt-format wrong-reference"
+    "reward-drowned reward-exploitable reward-inverted right-answer-refused prompt-format wrong-reference "
+    "gold-mismatch rate-too-low"
 ).split()
 _WITHOUT_DRAWS = "objective-sign broken-clip kl-sign no-update non-finite stale-gradients missing-epsilon".split()
 _CONSEQUENCES = ("no-signal", "dead-reward", "mostly-truncated")

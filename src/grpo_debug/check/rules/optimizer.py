@@ -14,6 +14,7 @@ from grpo_debug.outcomes import counted
 FAMILY = Family("Optimizer")
 _LEAST_LOSS_SCALE = 100  # a mean over micro-batches or processes divides by less
 _UNFREEZE = "Leave some weights trainable. `PeftModel.from_pretrained` freezes its adapter without `is_trainable=True`."
+_USUAL_RATE = 1e-6
 _FEW_CHANGED = 0.1  # of the weights with a gradient
 _LONGEST_STEP = 16  # learning rates: Adam moves no weight so far, unless it rounds by chance
 
@@ -198,6 +199,38 @@ def update_rounded_away(run: Run) -> Failed | Passed:
         [(step.created, "this optimizer"), (step.place, "steps here")],
         fix="Raise the learning rate." if moved.dtype in ("float32", "float64") else None,
         settings=settings.PRECISION,
+    )
+
+
+@FAMILY.rule(
+    "rate-too-low",
+    "warning",
+    wrong="The learning rate peaks under 1e-7, or under 1e-6 for a fresh LoRA adapter. With an adapter, 1e-6 itself is "
+    "a note: it is TRL's and verl's default, and is meant for all the weights.",
+    effect="The update is right, and so small that the reward stays flat for thousands of steps. An adapter begins at "
+    "0 and has few directions to move in, so it needs about ten times the rate that the whole model does.",
+    fix="Begin with 1e-6 for all the weights, and 1e-5 for an adapter.",
+    masked_by=("no-update", "update-rounded-away"),
+    is_about_the_task=True,
+)
+def rate_too_low(run: Run) -> Failed | Passed:
+    moves = [step.movement for step in basics.telling_steps(run) if step.movement]
+    require(moves, "no step of a torch optimizer was seen with a signal")
+    rate, largest = max(move.peak_rate for move in moves), max(move.largest for move in moves)
+    is_adapter, step = any(move.from_zero for move in moves), basics.telling_steps(run)[0]
+    detail = f"the learning rate peaks at {rate:.3g}, and the largest change of a sampled weight was {largest:.2g}"
+    if (rate > _USUAL_RATE if is_adapter else rate >= _USUAL_RATE / 10) or largest > _LONGEST_STEP * rate:
+        return Passed(detail)
+    # A rate that is set by hand in each step, or by a cycle, does not tell of its peak.
+    is_peak = all((each.learning_rate or 0) <= rate for each in run.steps)
+    require(is_peak and len({move.peak_rate for move in moves}) == 1 < len(moves), "the rate may be warming up")
+    return Failed(
+        "the learning rate is too low" + " for an adapter" * is_adapter,
+        f"{'The matrices that are trained began at 0; ' * is_adapter or 'Here '}{detail}.",
+        {"learning_rate": rate, "largest_change": largest, "adapter": is_adapter},
+        [(step.created, "this optimizer"), (step.place, "steps here")],
+        level="note" if rate == _USUAL_RATE else None,
+        settings=settings.RATE,
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections import Counter
 
 import numpy as np
@@ -39,7 +41,7 @@ def _is_graded_as_it_goes(run: Run) -> bool:
     if not any(grader.is_function for grader in written.graders):
         return True
     has_answers = any(grader.untried or graded.marks_answers(grader) for grader in written.graders)
-    return written.marks is None and not has_answers and not any(stillness.still_parts(run))
+    return written.marks is None and not has_answers and not stillness.still_parts(run)
 
 
 @FAMILY.rule(
@@ -178,6 +180,21 @@ def _are_alike(run: Run, groups: list[Group]) -> bool:
     golds = {next(iter(group.gold.values()), None) for group in groups}
     is_one_text = len({group.prompt for group in groups}) == 1 and len(golds) > 2
     return is_one_text and len(set(run.draws.prompts([group.samples[0].draws[0] for group in first]))) == 1
+
+
+def say_it_all(run: Run) -> bool:
+    """Each completion is one turn, and the prompts are text in a chat template, with no place for an image in it."""
+    written = graded.transcript(run)
+    groups = [group for group in written.samples.groups if group.samples[0].draws]
+    if not groups or not written.marks or not written.marks.template:
+        return False
+    added = {token for token, piece in written.samples.pieces.items() if re.fullmatch(r"<.+>", piece)} - {
+        written.marks.padding
+    }
+    has_slots = any(a == b in added for group in groups for a, b in itertools.pairwise(group.prompt_ids))
+    ends = [(run.draws.context(s.draws[0]), run.draws.context(s.draws[-1]), s) for s in written.samples.all if s.draws]
+    has_turns = any(a is not None and b is not None and len(b) > len(a) + len(s.draws) for a, b, s in ends)
+    return not has_slots and not has_turns
 
 
 def lack_the_template(run: Run) -> bool:

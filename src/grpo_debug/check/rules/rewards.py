@@ -24,8 +24,8 @@ def _everywhere(run: Run) -> list[int]:
 @FAMILY.rule(
     "dead-reward",
     "warning",
-    wrong="One reward function or term gave every completion the same value. One that is maxed out, or that works and "
-    "is only hard to earn, is a note.",
+    wrong="One reward function or term gave every completion the same value, or none reads the gold answers. One that "
+    "is maxed out, or that works and is only hard to earn, is a note.",
     effect="It cancels in every advantage, so it teaches nothing. The other rewards keep the curve moving, "
     "and hide it.",
     fix="Read a completion beside its gold answer. Compare like with like, and ask in the prompt for the form that the "
@@ -34,14 +34,14 @@ def _everywhere(run: Run) -> list[int]:
     needs_rollout=False,
 )
 def dead_reward(run: Run) -> Failed | Passed:
-    table, still = graded.table(run), sorted(stillness.still_parts(run), key=lambda part: not part.is_fault)
+    table, still = graded.table(run), stillness.still_parts(run)
     if not still:
         varying = [name for column, name in enumerate(table.names) if table.constant(column) is None]
         require(varying, "no reward has a value")
         return Passed(f"over {len(table.samples)} completions, each of these varies: {', '.join(varying)}")
     worst, *others = [part for part in still if part.is_fault == still[0].is_fault]
     causes = ("mostly-truncated", "wrong-stop-token") if worst.needs_form or not worst.is_fault else ()
-    why, behind = prompts.why_no_form(run, worst.column) if worst.needs_form else ("", "")
+    why, behind = prompts.why_no_form(run, worst.column) if worst.needs_form else ("", worst.settings)
     return Failed(
         worst.message,
         " ".join(
@@ -56,7 +56,7 @@ def dead_reward(run: Run) -> Failed | Passed:
         if worst.is_fault
         else "Nothing, if that is as you expect. It will teach once completions differ in it.",
         level=None if worst.is_fault else "note",
-        symptom_of=(*causes, "no-signal"),
+        symptom_of=(*causes, *["right-answer-refused"] * (not worst.is_fault), "no-signal"),
         settings=behind,
         groups=worst.groups or _everywhere(run),
     )

@@ -10,5 +10,6 @@ TRAINABLE = "is_trainable peft_config model"
 CUTTING = "max_prompt_length truncation_side truncation"
 PADDING = "padding_side"
 SAMPLING = "temperature top_k top_p min_p do_sample"
-PRECISION = "dtype torch_dtype learning_rate lr"
+RATE = "learning_rate lr"
+PRECISION = f"dtype torch_dtype {RATE}"
 ALL = " ".join((LENGTH, SPECIAL, TRAINABLE, STOP, PROMPT, CUTTING, PADDING, SAMPLING, PRECISION))

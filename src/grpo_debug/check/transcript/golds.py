@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from grpo_debug.check.capture.returns import text_of
+from grpo_debug.check.recording.transcript import Key
 from grpo_debug.check.transcript.functions import RewardFunction, Row
-from grpo_debug.check.transcript.replies import answer_in
+from grpo_debug.check.transcript.replies import answer_in, final_answer
 from grpo_debug.check.transcript.wording import squeezed
 from grpo_debug.samples.model import Group, Samples
 
@@ -69,6 +70,18 @@ def find(function: RewardFunction, samples: Samples) -> tuple[dict[str, dict[int
     return {
         name: commonest[name] for name in sorted(commonest.keys() - {*asking}, key=lambda n: (rank(n), n))
     }, questions
+
+
+def key(functions: list[RewardFunction], samples: Samples) -> Key | None:
+    """A column that a function reads comes before one that none does."""
+    columns = [
+        (f.reads(name.partition(".")[0]), name, own) for f in functions for name, own in find(f, samples)[0].items()
+    ]
+    if not columns:
+        return None
+    is_read, name, values = max(columns, key=lambda column: column[0])
+    given = [None if sample.ending == "limit" else final_answer(sample.text or "") for sample in samples.all]
+    return Key(name, is_read, {n: answer_in(gold) for n, gold in values.items() if gold not in (None, "")}, given)
 
 
 def out_of_step(function: RewardFunction, groups: list[Group]) -> Iterator[tuple[str, list[int]]]:

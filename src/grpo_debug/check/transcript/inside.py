@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, get_args
 from grpo_debug.check.capture import sites
 from grpo_debug.check.model import Location
 from grpo_debug.check.recording.transcript import Sight, SightKind
+from grpo_debug.check.transcript.replies import bare
 from grpo_debug.samples.model import shortened, typed
 
 _HOOKS = "__grpo_debug_inside__"
@@ -239,7 +240,10 @@ class Inside:
         return {str(side) for pairs in self._pairs.values() for pair in pairs for side in pair[:2] if side is not None}
 
     def near_misses(self) -> list[tuple[str, str, Sight]]:
-        """Texts that differ only in case, space or the spelling of a number, and that no comparison found equal."""
+        """Texts that differ only in case, space or the spelling of a number, and that no comparison found equal.
+
+        Or by a unit, if nothing was ever equal there: where some are, to give the unit may be part of the task.
+        """
         equal = {
             (_normal(left), _normal(right))
             for pairs in self._pairs.values()
@@ -251,6 +255,12 @@ class Inside:
             for site, pairs in self._pairs.items()
             for left, right, holds in pairs
             if not holds and left is not None and _normal(left) == _normal(right) and (_normal(left),) * 2 not in equal
+        ] + [
+            (str(left), str(right), self._comparison(site, [(left, right, False)]))
+            for site, pairs in self._pairs.items()
+            if not any(holds for _, _, holds in pairs)
+            for left, right, _ in pairs
+            if bare(str(left)) == str(right) or bare(str(right)) == str(left)
         ]
 
     def sights(self) -> list[Sight]:

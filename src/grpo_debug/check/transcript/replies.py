@@ -11,6 +11,9 @@ from grpo_debug.samples.model import shortened
 LONG = "and so on, " * 1500
 _NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 _MARKED = re.compile(r"<answer>([^<]*)</answer>|\\boxed\{([^{}]*)\}|####([^\n]*)")
+_DRESSED = re.compile(
+    rf"(?:[A-Za-z ]*(?::| is) )?[($€£]?({_NUMBER.pattern}|[A-E](?=\)))[)%°]?(?: [A-Za-z/]+){{0,2}}\.?"
+)
 _TAG = re.compile(r"<\\?/([A-Za-z_][\w-]{0,30})>")
 _LABEL = re.compile(r"(?:[A-Z][a-z]+ )?[Aa]nswer(?: is)?:?|[A-Z][A-Za-z]{0,12}:")
 _DRESSINGS = (
@@ -62,6 +65,17 @@ def marked_answer(text: str) -> str | None:
     """What a completion gives as its one final answer, in one of the usual ways."""
     found = ["".join(parts).strip() for parts in _MARKED.findall(text)]
     return found[0] if len(found) == 1 else None
+
+
+def final_answer(text: str) -> str | None:
+    """The one that it marks, or else its last number."""
+    return marked_answer(text) or next(reversed(_NUMBER.findall(text)), None)
+
+
+def bare(gold: str) -> str | None:
+    """The number or the letter in a gold answer that dresses it, as `15 kg` and `(B)` do."""
+    found = _DRESSED.fullmatch(gold.strip())
+    return found[1] if found and found[1] != gold.strip() else None
 
 
 def form_of(text: str) -> frozenset[str]:

@@ -108,6 +108,7 @@ def add_functions(
         for number, value in values.items() if is_shown else ():
             if len(gold := samples.groups[number].gold) < _GOLDS_SHOWN:
                 gold[name] = typed(value)
+    transcript.key = golds.key(functions, samples)
     transcript.graders = [_tried(function, samples, tokenizer, untried) for function in functions]
 
 
