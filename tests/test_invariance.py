@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import DynamicCache
 
 from grpo_debug.train import rollouts
-from grpo_debug.train.policies import head, hf, reuse
+from grpo_debug.train.policies import caches, head, hf, reuse
 from grpo_debug.train.policies.base import Sampler
 
 REUSE = {"epochs": 2, "minibatches": 3, "temperature": 0.8}
@@ -127,3 +127,22 @@ def test_the_sampler_follows_the_distribution():
     assert tokens.bincount(minlength=6).tolist() == [0, 100, 0, 600, 300, 0]
     ends = Sampler(torch.tensor([[0.0], [1 - 2**-24]]), 1.0, ())
     assert ends.draw(probabilities.log().expand(2, -1), torch.arange(2), 0)[0].tolist() == [1, 4]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
+def test_a_cache_that_shares_the_prompts_draws_the_same(tiny, name, monkeypatch):
+    settings = tiny_models.settings(tiny(name), max_new_tokens=16)
+    expected, rows = of_steps(make_trainer(settings))
+    assert min(row["length_mean"] for row in rows) < 16  # so some rows finish early
+    monkeypatch.setattr(caches, "_WORTH_SHARING", 1)
+    trainer = make_trainer(settings)
+    monkeypatch.delattr(caches, "RowCache")
+    assert_same(of_steps(trainer)[0], expected)
+
+
+def test_an_activation_in_place_does_not_spoil_the_kept_products(tiny):
+    settings = tiny_models.settings(tiny("llama"))
+    trainer = make_trainer(settings)
+    for block in trainer.policy.blocks():
+        block.mlp.act_fn = torch.nn.SiLU(inplace=True)
+    assert_same(of_steps(trainer)[0], of_steps(make_trainer(settings))[0])

@@ -18,7 +18,7 @@ class Attention(Protocol):
         """[rows, heads, tokens, width] in; [rows, tokens, heads, width] out."""
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
+def grouped(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
     """Query heads that share a key head are folded into the token axis, which spares copying the keys for each."""
     rows, heads, tokens, width = query.shape
     folded = query.reshape(rows, key.shape[1], -1, width)
@@ -26,7 +26,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: floa
     return mixed.reshape(rows, heads, tokens, -1).transpose(1, 2)
 
 
-def _bias(visible: Tensor, like: Tensor) -> Tensor:
+def bias_of(visible: Tensor, like: Tensor) -> Tensor:
     return like.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)[:, None]
 
 
@@ -37,7 +37,7 @@ def _spans(lengths: Tensor, start: int) -> tuple[Tensor, Tensor]:
     return ((start + lengths.cumsum(0) - lengths)[:, None] + offsets) * real, real
 
 
-def _take(packed: Tensor, grid: Tensor) -> Tensor:
+def unpacked(packed: Tensor, grid: Tensor) -> Tensor:
     """[1, heads, all tokens, width] to [rows, heads, tokens, width]."""
     # The gradient of `index_select` adds up in a fixed order, which that of indexing does not.
     taken = packed[0].transpose(0, 1).index_select(0, grid.flatten())
@@ -57,9 +57,9 @@ class _Block:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         sharing = query.shape[1] // key.shape[1]
         if sharing not in self._biases:
-            self._biases[sharing] = _bias(self._visible.repeat(1, sharing, 1), value)
-        parts = _take(query, self._queries), _take(key, self._keys), _take(value, self._keys)
-        return _attend(*parts, self._biases[sharing], scale).flatten(0, 1).index_select(0, self._kept)
+            self._biases[sharing] = bias_of(self._visible.repeat(1, sharing, 1), value)
+        parts = unpacked(query, self._queries), unpacked(key, self._keys), unpacked(value, self._keys)
+        return grouped(*parts, self._biases[sharing], scale).flatten(0, 1).index_select(0, self._kept)
 
 
 class Packing:
@@ -68,6 +68,7 @@ class Packing:
     def __init__(self, prompt_lengths: Tensor, owners: Tensor, fed_lengths: Tensor) -> None:
         prompts, real_prompts = _spans(prompt_lengths, 0)
         fed, real_fed = _spans(fed_lengths, int(prompt_lengths.sum()))
+        self.prompts, self.real_prompts = prompts, real_prompts
         self.prefix, self.real_prefix = prompts[owners], real_prompts[owners]  # each completion's prompt
         self._blocks = [_Block(prompts, real_prompts, prompts[:, :0], real_prompts[:, :0])]
         if fed.numel():
@@ -79,40 +80,3 @@ class Packing:
 
     def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         return torch.cat([block.attend(query, key, value, scale) for block in self._blocks])[None]
-
-
-class Cache:
-    """Keys and values for sampling, allocated once. `prefill` takes the packed prompts; a call takes a token a row."""
-
-    def __init__(self, prompts: Packing, room: int) -> None:
-        self._prompts, self._room = prompts, room
-        self._visible = F.pad(prompts.real_prefix, (0, room), value=True)[:, None]
-        self._layers: dict[object, list[Tensor]] = {}
-        self._filled = prompts.prefix.shape[1]
-        self._bias: Tensor | None = None
-
-    def prefill(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        self._layers[layer] = [F.pad(_take(part, self._prompts.prefix), (0, 0, 0, self._room)) for part in (key, value)]
-        return self._prompts(layer, query, key, value, scale)
-
-    def advance(self, going: Tensor) -> None:
-        """Drops the rows that have finished, and makes room for the next token of the others."""
-        if not going.all():
-            self._visible = self._visible[going]
-            for stored in self._layers.values():
-                stored[:] = [part[going] for part in stored]
-        self._filled += 1
-        self._bias = None
-
-    def __call__(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        keys, values = (part.narrow(2, 0, self._filled) for part in self._layers[layer])
-        keys.narrow(2, -1, 1).copy_(key)
-        values.narrow(2, -1, 1).copy_(value)
-        rows, key_heads, _, width = keys.shape
-        if self._bias is None:
-            self._bias = _bias(self._visible[..., : self._filled], value).repeat(1, key_heads, 1, 1)
-        if query.is_cpu and query.dtype == torch.float32:  # for so few queries, the fused kernel is slower there
-            folded, bias = query.reshape(rows * key_heads, -1, width), self._bias.flatten(0, 1)
-            scores = bias.baddbmm(folded, keys.flatten(0, 1).mT, alpha=scale or width**-0.5)
-            return scores.softmax(-1).bmm(values.flatten(0, 1)).view(rows, 1, query.shape[1], -1)
-        return _attend(query, keys, values, self._bias, scale)

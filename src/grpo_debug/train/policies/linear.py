@@ -16,8 +16,8 @@ _LARGE_WEIGHT = 1 << 16
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def while_sampling(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """The layer's product with a matrix of rows, with no gradient.
+def while_sampling(layer: nn.Linear) -> Callable[[Tensor, Tensor], object]:
+    """Writes the layer's product with a matrix of rows into a second matrix, with no gradient.
 
     A BLAS first copies its second matrix into a layout of its own. For a few rows on a CPU, copying the weights takes
     as long as multiplying by them, so the two trade places.
@@ -25,15 +25,15 @@ def while_sampling(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
     weight, bias = layer.weight, layer.bias
     can_trade = _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE_WEIGHT
 
-    def product(rows: Tensor) -> Tensor:
+    def product(rows: Tensor, out: Tensor) -> object:
         count = rows.shape[0]
-        if not (can_trade and 1 < count <= _FEW and rows.dtype == torch.float32):
-            return F.linear(rows, weight, bias)
+        if not (can_trade and 1 < count <= _FEW):
+            return torch.mm(rows, weight.t(), out=out) if bias is None else torch.addmm(bias, rows, weight.t(), out=out)
         if count <= _VERY_FEW:
             columns = weight.mm(rows.t())
         else:
             columns = torch.ops.mkldnn._linear_pointwise.default(weight, rows, None, "none", [], "")
-        return columns.t().contiguous() if bias is None else columns.t().contiguous().add_(bias)
+        return out.copy_(columns.t()) if bias is None else torch.add(columns.t(), bias, out=out)
 
     return product
 

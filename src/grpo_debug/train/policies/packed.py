@@ -8,8 +8,8 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from grpo_debug.train.policies import head, linear
-from grpo_debug.train.policies.attention import Attention, Cache, Packing
+from grpo_debug.train.policies import caches, head, linear
+from grpo_debug.train.policies.attention import Attention, Packing
 from grpo_debug.train.policies.base import Batch, Policy, Sampler, Scores
 from grpo_debug.train.policies.reuse import Products
 
@@ -31,7 +31,7 @@ class PackedPolicy(Policy):
         rows = torch.arange(len(prompts) * group_size, device=ids.device)
         owners = rows // group_size
         packing = Packing(lengths, owners, torch.zeros_like(owners))
-        cache = Cache(packing, sampler.max_length - 1)
+        cache = caches.cache_for(packing, sampler.max_length - 1, self.head.weight)
         layers = self.linear_layers() if keep else []
         products = Products(layers, self.head, lengths, group_size, sampler.max_length)
         with torch.inference_mode(), products.recording() as next_pass:

@@ -7,6 +7,7 @@ outputs are kept, and handed back in place of the product. The backward pass is 
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -70,6 +71,7 @@ class Products:
         self._drawn[:, 0] = torch.arange(len(self._drawn))
         products = {layer: linear.while_sampling(layer) for layer in self._layers}
         called: set[nn.Linear] = set()
+        writes = Counter[nn.Linear]()
 
         def next_pass(rows: Tensor, position: int) -> None:
             nonlocal fed, drawn, shapes
@@ -80,16 +82,22 @@ class Products:
 
         def forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
             tokens, is_head = inputs.shape[:-1], layer is self._output
-            outputs = products[layer](inputs.reshape(-1, layer.in_features))
             if layer in called or tokens != shapes[is_head]:  # as for an expert: not once for each token
                 self._kept.pop(layer, None)
-            elif layer in self._kept:
-                self._kept[layer][drawn if is_head else fed] = outputs
+            kept, rows = self._kept.get(layer), inputs.reshape(-1, layer.in_features)
+            # The network is handed the kept memory itself, but for the logits, which the sampler may hold on to.
+            outputs = rows.new_empty(len(rows), layer.out_features) if kept is None or is_head else kept[fed]
+            products[layer](rows, outputs)
+            if kept is not None and is_head:
+                kept[drawn] = outputs
+            writes[layer] += 1
             called.add(layer)
             return outputs.view(*tokens, layer.out_features)
 
         with _in_place_of_forward(self._layers, forward):
             yield next_pass
+        # Any further write was the network's, as by an activation in place.
+        self._kept = {layer: kept for layer, kept in self._kept.items() if kept._version == writes[layer]}
 
     @contextmanager
     def replaying(self, rows: list[int], mask: Tensor) -> Iterator[None]:
