@@ -40,14 +40,12 @@ class Row:
 def read(path: Path, split: str = "train", as_released: bool = False) -> list[Row]:
     """`split` chooses among a saved dataset's. `as_released` reads a CSV as older runs did, so that they can resume."""
     if shards := hub_shards(path, split):
-        if sum(shard.stat().st_size for shard in shards) > LARGEST_FILE:
-            raise DataError(f"{path} is over {LARGEST_FILE >> 30} GiB, the most that is read. Use a part of it.")
+        _check_size(path, shards)
         return [row for shard in shards for row in read(shard)]
     if path.is_dir():
         return rows_of(_saved_dataset(path / split if (path / split).is_dir() else path, split), str(path))
     try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise DataError(f"{path} is over {LARGEST_FILE >> 30} GiB, the most that is read. Use a part of it.")
+        _check_size(path, [path])
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
     except OSError as error:
@@ -59,6 +57,21 @@ def read(path: Path, split: str = "train", as_released: bool = False) -> list[Ro
     else:
         records = _json(_text(path), path)
     return rows_of(records, str(path))
+
+
+def count(path: Path) -> int:
+    """Of its rows. Any warning is left to whoever reads them."""
+    usual = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        return len(read(path))
+    finally:
+        logging.disable(usual)
+
+
+def _check_size(source: Path, files: list[Path]) -> None:
+    if sum(file.stat().st_size for file in files) > LARGEST_FILE:
+        raise DataError(f"{source} is over {LARGEST_FILE >> 30} GiB, the most that is read. Use a part of it.")
 
 
 def hub_shards(folder: Path, split: str) -> list[Path]:
@@ -198,8 +211,7 @@ def _saved_dataset(folder: Path, split: str) -> Numbered:
     try:
         listed = json.loads((folder / "state.json").read_bytes())["_data_files"]
         shards = [folder / Path(entry["filename"]).name for entry in listed]
-        if sum(shard.stat().st_size for shard in shards) > LARGEST_FILE:
-            raise DataError(f"{folder} is over {LARGEST_FILE >> 30} GiB, the most that is read. Use a part of it.")
+        _check_size(folder, shards)
         records = [row for shard in shards for row in ipc.open_stream(shard.read_bytes()).read_all().to_pylist()]
     except (ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(f"{folder} is not a whole saved dataset ({error!s:.200}). Save it again.") from None

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from grpo_debug import textfiles
 from grpo_debug.core import GRPO, PRESETS, Algorithm
 from grpo_debug.train import trl_names
 from grpo_debug.train.errors import TrainError, missing_extra
@@ -200,12 +201,13 @@ def read_file(path: Path) -> dict[str, Any]:
     """Under the names that it uses."""
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
     try:
-        table = (_yaml if is_yaml else tomllib.loads)(path.read_text(encoding="utf-8-sig"))
+        with textfiles.open_text(path) as file:
+            table = (_yaml if is_yaml else tomllib.loads)(file.read())
     except OSError as error:
         raise TrainError(f"The config {path} cannot be read: {error.strerror}. Check the path.") from None
     except ValueError as error:
         kind, line = ("YAML", "name: value") if is_yaml else ("TOML", "name = value")
-        raise TrainError(f"{path} is not {kind} in UTF-8: {error}. Write one `{line}` on each line.") from None
+        raise TrainError(f"{path} is not {kind}: {error}. Write one `{line}` on each line.") from None
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 

@@ -192,10 +192,10 @@ def _steps_of(passes: Any, source: Any, prompts_per_step: int) -> int:
     if type(passes) not in (int, float) or not 0 < passes < math.inf or not source:
         raise TrainError(f"num_train_epochs is {passes!r}. It must be a number above 0, beside the data to pass over.")
     try:
-        rows = data.read(Path(str(source)).expanduser())
+        rows = data.count(Path(str(source)).expanduser())
     except data.DataError as error:
         raise TrainError(str(error)) from None
-    return math.ceil(float(passes) * max(len(rows) // prompts_per_step, 1))
+    return math.ceil(float(passes) * max(rows // prompts_per_step, 1))
 
 
 def warn_of_defaults(names: Collection[str], given: Collection[str], settings: Mapping[str, Any]) -> None:
