@@ -303,7 +303,8 @@ def no_baseline(run: Run) -> Failed | Passed:
 @FAMILY.rule(
     "no-signal",
     "warning",
-    wrong="At least 90% of the groups watched are tied, so there is nothing to learn from.",
+    wrong="At least 90% of the groups watched are tied, so there is nothing to learn from. Or each step is one "
+    "group of two, and most are tied.",
     effect="Equal rewards give advantages of 0 and no gradient. The run goes on and learns nothing.",
     fix="Read a few completions beside their rewards (--html shows them all). Look for a reward that can never fire, "
     "and for a task "
@@ -320,7 +321,7 @@ def no_signal(run: Run) -> Failed | Passed:
     if collapse := _collapse(run):
         return collapse
     if tied < NO_SIGNAL_SHARE * total:
-        return Passed(detail)
+        return _single_pairs(run) or Passed(detail)
     slots = [sample.slot for rollout in run.rollouts for sample in groups.of(rollout).samples]
     where: Where = [(test.place, "the rewards are tested here") for test in run.recording.tie_tests[:1]]
     if slots:
@@ -333,6 +334,25 @@ def no_signal(run: Run) -> Failed | Passed:
     with contextlib.suppress(UnknownError):
         _explain_ties(run, failed)
     return failed
+
+
+def _single_pairs(run: Run) -> Failed | None:
+    """Only for a language model, as a toy can afford the steps."""
+    written, idle = run.recording.transcript, sum(not update.has_signal for update in run.updates)
+    if not written or not written.marks or run.recording.processes > 1 or idle <= max(len(run.updates) / 2, 2):
+        return None
+    if any(len(groups.of(rollout).samples) != 2 for rollout in run.rollouts):
+        return None
+    return Failed(
+        "each step has one group of two, and most are tied",
+        f"{idle} of {len(run.updates)} steps had no gradient. In the others, one completion is set against one other.",
+        {"tied_groups": idle, "groups": len(run.updates)},
+        at(run.typical.measured.slots[0].formula.places, rewards="the rewards"),
+        fix="Draw 8 or more completions for each prompt, and several prompts for each step. Accumulate gradients if "
+        "memory is short.",
+        settings=settings.GROUP,
+        groups=[number for number, group in enumerate(written.samples.groups) if group.is_tied],
+    )
 
 
 def _collapse(run: Run) -> Failed | None:
@@ -376,5 +396,6 @@ def _explain_ties(run: Run, failed: Failed) -> None:
         for part in stillness.still_parts(run)[:1]:
             failed.detail += f" {part.message}. {part.detail.partition('. ')[2]}".rstrip()
             failed.places = part.where + failed.places
-            why, failed.settings = prompts.why_no_form(run, part.column) if part.needs_form else ("", part.settings)
+            lacks_form = part.needs_form or (not part.is_fault and prompts.rare_tags(run, part.column))
+            why, failed.settings = prompts.why_no_form(run, part.column) if lacks_form else ("", part.settings)
             failed.detail += why

@@ -19,7 +19,7 @@ from grpo_debug.samples.model import Group, Sample, shortened
 from grpo_debug.samples.parts import FEWEST
 
 FAMILY = Family("Prompts and generation", needs_draws=True, is_about_the_task=True)
-_MOSTLY = 0.9
+_MOSTLY, _HOT = 0.9, 1.5
 _OFTEN, _MEANT = 0.25, np.log(0.3)  # of the completions; and the log-prob of a token that is no accident
 
 
@@ -135,17 +135,24 @@ _BEHEADED = "the prompts have lost their beginning"
 _UNOPENED = "the prompts do not end with the generation prompt"
 _ALIKE = "the prompts are all the same, while their gold answers differ"
 _EMPTY = "the user's turn is empty"
+_GIVEN_AWAY = "the prompts give their gold answer away"
 _FILL_IN = "Put each row's question into its prompt: look for a wrong key, or a placeholder that is never filled in."
 _FIXES = {
     _ALIKE: _FILL_IN,
     _EMPTY: _FILL_IN,
+    _GIVEN_AWAY: "End each prompt with the question. Data made for supervised training has the reply in it too.",
     _NO_TEMPLATE: "For an instruction-tuned model, give each prompt as a list of messages.",
     _ON_THE_RIGHT: 'Set the tokenizer\'s `padding_side` to "left" for generation.',
     _TWO_STARTS: "Tokenise templated text with `add_special_tokens=False`.",
     _TWICE: "Give the trainer messages, or templated text, and not templated text inside messages.",
     _BEHEADED: "Raise the limit on the prompt's length, or leave long prompts out.",
 }
-_SETTINGS = {_ON_THE_RIGHT: settings.PADDING, _ALIKE: settings.DATA, _EMPTY: settings.DATA, _BEHEADED: settings.CUTTING}
+_SETTINGS = {
+    _ON_THE_RIGHT: settings.PADDING,
+    _BEHEADED: settings.CUTTING,
+    **dict.fromkeys((_ALIKE, _EMPTY, _GIVEN_AWAY, _NO_TEMPLATE), settings.DATA),
+}
+_MARK, _FEWEST_GOLDS = r"(?:answer|solution|result|####|\\boxed)(?: is)?[\s:=>{]*", 3
 _ROLE = 20  # characters of a generation prompt: what follows its role, such as an opened thought, is optional
 
 
@@ -182,6 +189,21 @@ def _are_alike(run: Run, groups: list[Group]) -> bool:
     return is_one_text and len(set(run.draws.prompts([group.samples[0].draws[0] for group in first]))) == 1
 
 
+def _hold_their_answers(run: Run, groups: list[Group]) -> bool:
+    """Each marks its own as the answer, and not every other too, as a list of the options would."""
+    key = graded.transcript(run).key
+    if not key or not key.is_read or len({*key.golds.values()}) < _FEWEST_GOLDS:
+        return False
+
+    def marked(gold: str, number: int) -> int:
+        return len(re.findall(rf"{_MARK}{re.escape(gold)}(?!\w)", groups[number].prompt or "", re.IGNORECASE))
+
+    golds = {*key.golds.values()}
+    return all(marked(gold, n) for n, gold in key.golds.items()) and not any(
+        all(marked(gold, number) for gold in golds) for number in key.golds
+    )
+
+
 def say_it_all(run: Run) -> bool:
     """Each completion is one turn, and the prompts are text in a chat template, with no place for an image in it."""
     written = graded.transcript(run)
@@ -202,6 +224,15 @@ def lack_the_template(run: Run) -> bool:
     return marks is not None and all(group.prompt_ids and _flaw(group, marks) == _NO_TEMPLATE for group in groups)
 
 
+def rare_tags(run: Run, column: int) -> list[str]:
+    """Those of the best-paid reply of ours that next to no real completion has."""
+    written = graded.transcript(run)
+    replies, samples = written.graders[column].replies, written.samples.all
+    paid = max(replies, key=lambda reply: np.nan_to_num(reply.value)).text if replies else ""
+    tags = dict.fromkeys(re.findall(r"<\w+>|\\boxed|####", paid))
+    return [tag for tag in tags if sum(tag not in (sample.text or "") for sample in samples) >= _MOSTLY * len(samples)]
+
+
 def why_no_form(run: Run, column: int) -> tuple[str, str]:
     """If it is plain why no completion has the form that this reward pays for: a sentence, and the settings."""
     written = graded.transcript(run)
@@ -218,8 +249,13 @@ def why_no_form(run: Run, column: int) -> tuple[str, str]:
         return words, settings.SPECIAL
     if lack_the_template(run):  # a model that is not asked in its own template seldom keeps a format
         return " The prompts do not use the model's chat template.", settings.DATA
+    if (heat := basics.temperature(run) or 1) > _HOT:
+        return f" At a temperature of {heat:g}, a model seldom keeps to any form.", settings.SAMPLING
     if (share := basics.truncated_share(samples) or 0) > 1 / 2:
         return f" {share:.0%} of them are cut off at the length limit.", settings.NEW_TOKENS
+    asked = " ".join(group.prompt or "" for group in samples.groups)
+    if asked.strip() and (tags := [tag for tag in rare_tags(run, column) if tag not in asked]):
+        return f" The prompts never ask for {tags[0]}.", settings.DATA
     return "", ""
 
 
@@ -227,7 +263,7 @@ def why_no_form(run: Run, column: int) -> tuple[str, str]:
     "prompt-format",
     "warning",
     wrong="A chat template is half applied: no generation prompt, a doubled start token, or a prompt that is cut or "
-    "padded on the right. Or the prompts lack their questions. No template at all is a note.",
+    "padded on the right. Or the prompts lack their questions, or hold their answers. No template at all is a note.",
     effect="The model is asked in a form that it was never trained on, so it goes on with the question, or opens its "
     "own turn, and does not answer.",
     fix="Give the trainer each prompt as a list of messages; or apply the template once, with "
@@ -239,6 +275,7 @@ def prompt_format(run: Run) -> Failed | Passed:
     flaws = {number: _flaw(group, marks) for number, group in enumerate(groups) if group.prompt_ids}
     require(flaws, "the prompts' ids were not seen")
     flaws = dict.fromkeys(flaws, _ALIKE) if _are_alike(run, groups) else flaws
+    flaws = dict.fromkeys(flaws, _GIVEN_AWAY) if _hold_their_answers(run, groups) else flaws
     counts = Counter(filter(None, flaws.values()))
     if not counts:
         require(marks.template, "the tokenizer has no chat template")

@@ -8,12 +8,14 @@ from grpo_debug.check.facts import graded, groups, stillness
 from grpo_debug.check.facts.graded import amount
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.recording.schema import Place, require
+from grpo_debug.check.recording.transcript import Grader
 from grpo_debug.check.rules import prompts
 from grpo_debug.check.rules.base import Failed, Family, Passed, first
 from grpo_debug.outcomes import counted
-from grpo_debug.samples.parts import SAME
+from grpo_debug.samples.parts import DROWNING_SHARE, SAME, Table
 
 FAMILY = Family("Rewards", needs_draws=True, is_about_the_task=True)
+_OUTWEIGHING = 5  # times what a right answer earns
 _FEWEST_GROUPS = 3  # for a share of the variance
 
 
@@ -161,8 +163,9 @@ def reward_misaligned(run: Run) -> Failed | Passed:
 @FAMILY.rule(
     "reward-drowned",
     "warning",
-    wrong="A term that only measures length makes at least 90% of the variance within groups, while other terms vary.",
-    effect="Advantages rank completions by their length, so that is what is learnt. The total reward rises while the "
+    wrong="A term that only measures length makes at least 90% of the variance within groups, while other terms vary. "
+    "Or any other does, and spans five times what a right answer earns.",
+    effect="Advantages rank completions by that term, so it is what is learnt. The total reward rises while the "
     "answers get worse.",
     fix="Scale the length term down until it only breaks ties: well under the smallest difference that the other "
     "rewards make.",
@@ -198,4 +201,36 @@ def reward_drowned(run: Run) -> Failed | Passed:
                 groups=found.groups,
             )
     require(len(splits[-1][0]) > 1, "the reward was not seen to have several terms")
-    return Passed("no term that only measures length makes 90% of the variance within groups")
+    return _answer_outweighed(table, graders) or Passed(
+        "no term that only measures length makes 90% of the variance within groups"
+    )
+
+
+def _answer_outweighed(table: Table, graders: list[Grader]) -> Failed | None:
+    """By what it pays, and not by its share alone: that of a hard task's reward is small too."""
+    marking = np.array([graded.marks_answers(grader) for grader in graders])
+    everyone, weighted = np.arange(len(table.samples)), table.weighted
+    answer, shares = weighted[:, marking].sum(1), table.shares(weighted, everyone)
+    gains = [
+        (reply.value - np.nan_to_num(reply.control or 0)) * np.nan_to_num(weight)
+        for grader, weight in zip(graders, table.weights, strict=True)
+        for reply in grader.replies
+        if reply.pays
+    ]
+    gain, column = max(np.ptp(answer), *gains, 0), int((shares * ~marking).argmax())
+    spread = float(np.ptp(weighted[:, column]))
+    own, whole = table.centred(np.column_stack([answer, weighted.sum(1)]), everyone).T
+    overturned = table.in_groups((own > SAME) & (whole < -SAME))
+    if marking[column] or shares[column] < DROWNING_SHARE or spread < _OUTWEIGHING * gain or not overturned:
+        return None
+    return Failed(
+        f"{table.names[column]} drowns the reward for the answer",
+        f"With its weight it spans {amount(spread)}, and a right answer earns {amount(gain)}. It makes "
+        f"{shares[column]:.1%} of the variance within groups, and in {counted(len(overturned), 'group')} a right "
+        "answer is pushed down.",
+        {"reward": table.names[column], "variance_share": float(shares[column])},
+        graded.places(graders[column], "outweighs the answer"),
+        fix="Weigh the rewards so that a right answer earns more than all the others can add.",
+        settings="reward_weights",
+        groups=overturned,
+    )
