@@ -91,7 +91,7 @@ class Guard:
             if is_due or self._must_repeat or (change and upcoming > course.audited[-1][1] + self._rest[kind]):
                 # Signals that change all the time, for no fault, get their audits less and less often.
                 self._rest = [rest // 2 for rest in self._rest] if is_due else self._rest
-                self._rest[kind] += 0 if is_due else 1 if kind else self._rest[kind] + 2
+                self._rest[kind] += 0 if is_due or self._must_repeat else 1 if kind else self._rest[kind] + 2
                 self._open_audit(upcoming + self._lead_in)
         waiting = None if self._is_auditing else sentinel.signals.change
         course.unaudited = waiting.words if waiting and not (waiting.site and waiting.site.library) else ""

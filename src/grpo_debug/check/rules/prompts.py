@@ -293,6 +293,7 @@ def prompt_format(run: Run) -> Failed | Passed:
         _sampler(run, "given to the model here"),
         fix=_FIXES.get(flaw),
         level="note" if flaw == _NO_TEMPLATE else None,
+        symptom_of=("reward-exploitable",) * (flaw == _GIVEN_AWAY),
         settings=_SETTINGS.get(flaw, settings.PROMPT),
         groups=shown,
     )

@@ -9,12 +9,13 @@ from grpo_debug.check.facts.graded import amount
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.recording.schema import Place, require
 from grpo_debug.check.recording.transcript import Grader
-from grpo_debug.check.rules import prompts
+from grpo_debug.check.rules import prompts, settings
 from grpo_debug.check.rules.base import Failed, Family, Passed, first
 from grpo_debug.outcomes import counted
-from grpo_debug.samples.parts import DROWNING_SHARE, SAME, Table
+from grpo_debug.samples.parts import DROWNING_SHARE, SAME, Table, measures_length
 
 FAMILY = Family("Rewards", needs_draws=True, is_about_the_task=True)
+_SELDOM = 0.1  # of the completions
 _OUTWEIGHING = 5  # times what a right answer earns
 _FEWEST_GROUPS = 3  # for a share of the variance
 
@@ -37,6 +38,8 @@ def _everywhere(run: Run) -> list[int]:
 )
 def dead_reward(run: Run) -> Failed | Passed:
     table, still = graded.table(run), stillness.still_parts(run)
+    if not any(part.is_fault for part in still) and (starved := _starved_by_the_prompts(run)):
+        return starved
     if not still:
         varying = [name for column, name in enumerate(table.names) if table.constant(column) is None]
         require(varying, "no reward has a value")
@@ -62,6 +65,28 @@ def dead_reward(run: Run) -> Failed | Passed:
         settings=behind,
         groups=worst.groups or _everywhere(run),
     )
+
+
+def _starved_by_the_prompts(run: Run) -> Failed | None:
+    """A form is often rare at first. That is a fault only where the model is not asked in its own template."""
+    table, graders = graded.table(run), graded.transcript(run).graders
+    for column, grader in enumerate(graders if prompts.lack_the_template(run) else ()):
+        values = table.weighted[:, column]
+        paid = values > SAME
+        is_of_form = not grader.untried and not any(reply.kind == "mended" for reply in grader.replies)
+        if is_of_form and any(map(graded.marks_answers, graders)) and 0 < paid.mean() <= _SELDOM and values.min() == 0:
+            return Failed(
+                f"{table.names[column]} is almost never earned",
+                f"{paid.sum()} of {len(paid)} completions got more than 0. The prompts do not use the model's chat "
+                "template.",
+                {"rewards": [table.names[column]], "value": None},
+                graded.places(grader, "seldom pays"),
+                fix="For an instruction-tuned model, give each prompt as a list of messages.",
+                symptom_of=("mostly-truncated", "wrong-stop-token", "no-signal"),
+                settings=settings.DATA,
+                groups=_everywhere(run),
+            )
+    return None
 
 
 @FAMILY.rule(
@@ -164,7 +189,8 @@ def reward_misaligned(run: Run) -> Failed | Passed:
     "reward-drowned",
     "warning",
     wrong="A term that only measures length makes at least 90% of the variance within groups, while other terms vary. "
-    "Or any other does, and spans five times what a right answer earns.",
+    "Or any other does, and spans five times what a right answer earns. Or a length makes two thirds, and pushes "
+    "a right answer down in a third of the groups.",
     effect="Advantages rank completions by that term, so it is what is learnt. The total reward rises while the "
     "answers get worse.",
     fix="Scale the length term down until it only breaks ties: well under the smallest difference that the other "
@@ -221,7 +247,11 @@ def _answer_outweighed(table: Table, graders: list[Grader]) -> Failed | None:
     spread = float(np.ptp(weighted[:, column]))
     own, whole = table.centred(np.column_stack([answer, weighted.sum(1)]), everyone).T
     overturned = table.in_groups((own > SAME) & (whole < -SAME))
-    if marking[column] or shares[column] < DROWNING_SHARE or spread < _OUTWEIGHING * gain or not overturned:
+    is_far_larger = shares[column] >= DROWNING_SHARE and spread >= _OUTWEIGHING * gain and bool(overturned)
+    # A length that outweighs the answer less plainly must overturn it often.
+    is_often = len(overturned) >= max(len(table.in_groups(own > SAME)) / 3, _FEWEST_GROUPS)
+    is_length = measures_length(weighted[:, column], table.samples) and shares[column] >= 2 / 3 and spread > 2 * gain
+    if marking[column] or not gain or not (is_far_larger or (is_length and is_often)):
         return None
     return Failed(
         f"{table.names[column]} drowns the reward for the answer",
