@@ -39,7 +39,7 @@ NAMES = frozenset(" ".join([*_BY_CHECK.values(), leading.ALL]).split())
 def named(names: str, settings: list[Location]) -> list[Location]:
     """The user's lines that set these, the first name first."""
     found = [at for name in names.split() for at in settings if at.label == name]
-    lines = {(at.file, at.line): replace(at, label=f"your `{at.label}`") for at in reversed(found)}
+    lines = {(at.file, at.line): replace(at, label=f"your `{at.label.rstrip('=')}`") for at in reversed(found)}
     return [lines[line] for line in dict.fromkeys((at.file, at.line) for at in found)][:_MOST]
 
 

@@ -58,10 +58,19 @@ def _settings(file: str, source: str, names: Collection[str]) -> Iterator[Locati
                 yield _at(file, called, name)
             case ast.keyword(arg=name) | ast.Attribute(attr=name, ctx=ast.Store()) if name in names:
                 yield _at(file, node, str(name))
+                if f"{name}=" in names and isinstance(node, ast.keyword) and isinstance(node.value, ast.Name):
+                    yield from _made(file, tree, node.value, f"{name}=")
             case ast.Dict(keys=keys):
                 yield from (
                     _at(file, k, str(k.value)) for k in keys if isinstance(k, ast.Constant) and k.value in names
                 )
+
+
+def _made(file: str, tree: ast.AST, used: ast.Name, label: str) -> list[Location]:
+    """The last line above that assigns to a variable. A setting's name with `=` after it stands for this line."""
+    stores = [n for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) and n.id == used.id]
+    last = max((node for node in stores if node.lineno < used.lineno), key=lambda node: node.lineno, default=None)
+    return [_at(file, last, label)] if last else []
 
 
 def _at(file: str, node: ast.keyword | ast.expr, name: str) -> Location:

@@ -136,10 +136,12 @@ _UNOPENED = "the prompts do not end with the generation prompt"
 _ALIKE = "the prompts are all the same, while their gold answers differ"
 _EMPTY = "the user's turn is empty"
 _GIVEN_AWAY = "the prompts give their gold answer away"
+_ONE_ROW = "every prompt is the same, with the same gold answer"
 _FILL_IN = "Put each row's question into its prompt: look for a wrong key, or a placeholder that is never filled in."
 _FIXES = {
     _ALIKE: _FILL_IN,
     _EMPTY: _FILL_IN,
+    _ONE_ROW: "Nothing, if you mean to fit one example. Otherwise look for a slice or a filter that was left in.",
     _GIVEN_AWAY: "End each prompt with the question. Data made for supervised training has the reply in it too.",
     _NO_TEMPLATE: "For an instruction-tuned model, give each prompt as a list of messages.",
     _ON_THE_RIGHT: 'Set the tokenizer\'s `padding_side` to "left" for generation.',
@@ -150,6 +152,7 @@ _FIXES = {
 _SETTINGS = {
     _ON_THE_RIGHT: settings.PADDING,
     _BEHEADED: settings.CUTTING,
+    _ONE_ROW: settings.ROWS,
     **dict.fromkeys((_ALIKE, _EMPTY, _GIVEN_AWAY, _NO_TEMPLATE), settings.DATA),
 }
 _MARK, _FEWEST_GOLDS = r"(?:answer|solution|result|####|\\boxed)(?: is)?[\s:=>{]*", 3
@@ -179,6 +182,19 @@ def _flaw_in_turns(text: str, template: Template) -> str | None:
         return _EMPTY
     is_closed = bool(closing and cue) and last.endswith(closing)
     return _UNOPENED if cue[:_ROLE] not in last or is_closed else None
+
+
+def _common_flaw(run: Run, groups: list[Group], has_others: bool) -> str | None:
+    """One that shows only in all the prompts together."""
+    if _hold_their_answers(run, groups):
+        return _GIVEN_AWAY
+    if _are_alike(run, groups):
+        return _ALIKE
+    if has_others:
+        return None
+    key = graded.transcript(run).key
+    is_one = key and key.is_read and len({*key.golds.values()}) == len({group.prompt for group in groups}) == 1
+    return _ONE_ROW if is_one and len(groups) >= FEWEST and say_it_all(run) else None
 
 
 def _are_alike(run: Run, groups: list[Group]) -> bool:
@@ -263,7 +279,8 @@ def why_no_form(run: Run, column: int) -> tuple[str, str]:
     "prompt-format",
     "warning",
     wrong="A chat template is half applied: no generation prompt, a doubled start token, or a prompt that is cut or "
-    "padded on the right. Or the prompts lack their questions, or hold their answers. No template at all is a note.",
+    "padded on the right. Or the prompts lack their questions, or hold their answers. No template at all is a "
+    "note, as is a single prompt.",
     effect="The model is asked in a form that it was never trained on, so it goes on with the question, or opens its "
     "own turn, and does not answer.",
     fix="Give the trainer each prompt as a list of messages; or apply the template once, with "
@@ -274,8 +291,8 @@ def prompt_format(run: Run) -> Failed | Passed:
     marks, groups = _marks(run), graded.transcript(run).samples.groups
     flaws = {number: _flaw(group, marks) for number, group in enumerate(groups) if group.prompt_ids}
     require(flaws, "the prompts' ids were not seen")
-    flaws = dict.fromkeys(flaws, _ALIKE) if _are_alike(run, groups) else flaws
-    flaws = dict.fromkeys(flaws, _GIVEN_AWAY) if _hold_their_answers(run, groups) else flaws
+    if common := _common_flaw(run, groups, any(flaws.values())):
+        flaws = dict.fromkeys(flaws, common)
     counts = Counter(filter(None, flaws.values()))
     if not counts:
         require(marks.template, "the tokenizer has no chat template")
@@ -292,7 +309,7 @@ def prompt_format(run: Run) -> Failed | Passed:
         {"prompts": len(shown)},
         _sampler(run, "given to the model here"),
         fix=_FIXES.get(flaw),
-        level="note" if flaw == _NO_TEMPLATE else None,
+        level="note" if flaw in (_NO_TEMPLATE, _ONE_ROW) else None,
         symptom_of=("reward-exploitable",) * (flaw == _GIVEN_AWAY),
         settings=_SETTINGS.get(flaw, settings.PROMPT),
         groups=shown,

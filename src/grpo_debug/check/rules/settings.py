@@ -6,11 +6,12 @@ SPECIAL = "add_tokens additional_special_tokens extra_special_tokens skip_specia
 STOP = "eos_token eos_token_id processing_class"
 PROMPT = "apply_chat_template add_generation_prompt add_special_tokens max_prompt_length train_dataset chat_template"
 DATA = "train_dataset prompt"
-TRAINABLE = "is_trainable peft_config model"
+TRAINABLE = "is_trainable peft_config model model="
+ROWS = "train_dataset train_dataset="
 CUTTING = "max_prompt_length truncation_side truncation"
 GROUP = "num_generations per_device_train_batch_size"
 PADDING = "padding_side"
 SAMPLING = "temperature top_k top_p min_p do_sample"
 RATE = "learning_rate lr"
 PRECISION = f"dtype torch_dtype {RATE}"
-ALL = " ".join((LENGTH, SPECIAL, TRAINABLE, STOP, PROMPT, CUTTING, PADDING, DATA, GROUP, SAMPLING, PRECISION))
+ALL = " ".join((LENGTH, SPECIAL, TRAINABLE, STOP, PROMPT, CUTTING, PADDING, DATA, ROWS, GROUP, SAMPLING, PRECISION))

@@ -37,9 +37,11 @@ def _template(tokenizer: Any) -> Template:
     between = squeezed(rendered(_QUESTION, _ANSWER, _SYSTEM)).partition(_ANSWER)[2].partition(_SYSTEM)[0]
     special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()} - {tokenizer.unk_token_id}
     closers = [token for token in tokenizer.encode(after_answer, add_special_tokens=False) if token in special]
-    return Template(
-        between.removeprefix(squeezed(after_answer)), closing, opened.removeprefix(closing), next(iter(closers), None)
-    )
+    # A template that ignores `add_generation_prompt` still shows what comes before an answer.
+    before_answer = squeezed(rendered(_QUESTION, _ANSWER)).partition(_QUESTION)[2].partition(_ANSWER)[0]
+    header = before_answer.removeprefix(closing) if before_answer.startswith(closing) else ""
+    cue = opened.removeprefix(closing) or header
+    return Template(between.removeprefix(squeezed(after_answer)), closing, cue, next(iter(closers), None))
 
 
 def by_tokenizer(samples: Samples, tokenizer: Any) -> dict[Sample, set[str]]:
