@@ -66,7 +66,7 @@ def test_a_gold_answer_stays_as_it_was_typed(tmp_path, caplog, cells, expected, 
         ("2-Jan", "a date"),
         ("1,23457E+15", "a long number whose last digits are lost"),
         ("FALSE", "as text"),
-        ("1.234", "taken as a decimal one"),
+        ("1.234", "If it only groups digits"),
     ],
 )
 def test_a_cell_that_a_spreadsheet_changed_is_named(tmp_path, caplog, cell, words):

@@ -211,11 +211,37 @@ def test_a_config_of_trl_grpo(tiny, tmp_path, caplog):
     assert "For TRL's, add: --lr_scheduler_type linear --beta 0 --loss_type dapo\n" in caplog.text
 
 
+def test_a_recipe_runs_unchanged(tiny, tmp_path, caplog):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/train.jsonl").write_text((tiny("llama") / "prompts.jsonl").read_text())
+    (tmp_path / "recipe.yaml").write_text(
+        f"model_name_or_path: {tiny('llama')}\nmodel_revision: main\ndataset_name: set\noutput_dir: {tmp_path}/run\n"
+        f"reward_funcs: {tiny('llama')}/rewards.py:early\ndo_eval: false\nhub_model_id: mine\nreport_to: [wandb]\n"
+        "gradient_checkpointing_kwargs:\n  use_reentrant: false\nsave_strategy: epoch\nlearning_rate: 1.0e-3\n"
+        "lr_scheduler_type: cosine_with_min_lr\nlr_scheduler_kwargs:\n  min_lr_rate: 0.2\nmax_completion_length: 3\n"
+        "use_peft: true\nlora_dropout: 0.05\nlora_target_modules: [q_proj, v_proj]\n"
+    )
+    flags = ["train", "--config", tmp_path / "recipe.yaml", "--max_steps", "1", "--max_steps", "2"]
+    assert f"are in {tmp_path}/run" in invoke(*flags).output
+    assert [row["lr"] for row in rows(tmp_path / "run/metrics.jsonl")] == pytest.approx([1e-3, 6e-4])
+    adapter = json.loads((tmp_path / "run/adapter_config.json").read_text())
+    assert sorted(adapter["target_modules"]) == ["q_proj", "v_proj"]
+    assert "Nothing is reported to wandb" in caplog.text
+    assert "lora_dropout = 0.05 is not applied" in caplog.text
+    invoke(*flags, "--resume_from_checkpoint", "true")
+    assert (
+        "LoRA cannot be added"
+        in invoke(*flags, "--lora_target_modules", "nope", "--output_dir", tmp_path / "b", status=2).output
+    )
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--use_vllm", "TRL's use_vllm = True is not offered here"),
         ("--min_p 0.1 --fsdp", "min_p is a setting of TRL's that this trainer lacks. Leave it out.\nfsdp is"),
+        ("--min_p 0.1 --colour red", "Leave it out.\nThere is no setting 'colour'"),
+        ('--lr_scheduler_kwargs {"power":2}', "may hold `min_lr_rate` alone"),
         ("--num_train_epochs 2", "beside the data to pass over"),
         ("--eval_data a --reward b:c d:e", "d:e follows no flag that takes it"),
         ("--steps 2 --max-steps 3", "steps and max_steps both set steps"),

@@ -17,7 +17,7 @@ _DAMAGE = {
     r"-?\d[.,]\d{1,5}E\+(1[1-9]|[2-9]\d)": "is a long number whose last digits are lost. Format the column as text",
     "TRUE|FALSE": "reaches the reward as text, and any text is true in Python. Compare it with 'TRUE'",
 }
-_GROUPED = {r"-?[1-9]\d{0,2}\.\d{3}": "has a point that is taken as a decimal one. If it groups digits, take it out"}
+_GROUPED = {r"-?[1-9]\d{0,2}\.\d{3}": "has a point, which stays. If it only groups digits, take it out"}
 
 log = logging.getLogger(__name__)
 

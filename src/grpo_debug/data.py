@@ -17,6 +17,7 @@ from typing import Any
 from grpo_debug import cells, extras, textfiles
 
 LARGEST_FILE = 1 << 30  # every row is held in memory
+_KINDS = ("parquet", "jsonl", "json", "csv", "tsv")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines; a title may stand above it
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
@@ -41,7 +42,7 @@ def read(path: Path, split: str = "train", as_released: bool = False) -> list[Ro
     """`split` chooses among a saved dataset's. `as_released` reads a CSV as older runs did, so that they can resume."""
     if shards := hub_shards(path, split):
         _check_size(path, shards)
-        return [row for shard in shards for row in read(shard)]
+        return [row for shard in shards for row in read(shard, as_released=as_released)]
     if path.is_dir():
         return rows_of(_saved_dataset(path / split if (path / split).is_dir() else path, split), str(path))
     try:
@@ -75,8 +76,12 @@ def _check_size(source: Path, files: list[Path]) -> None:
 
 
 def hub_shards(folder: Path, split: str) -> list[Path]:
-    """As a dataset's repository on the hub keeps a split."""
-    return sorted(shard for own in (folder, folder / "data") for shard in own.glob(f"{split}-*.parquet"))
+    """As a dataset's repository on the hub keeps a split: in shards, or in one file that is named after it."""
+    places = folder, folder / "data"
+    whole = [file for own in places for kind in _KINDS if (file := own / f"{split}.{kind}").is_file()]
+    if len(whole) > 1:
+        raise DataError(f"{folder} has both {whole[0].name} and {whole[1].name}. Name the one to read.")
+    return sorted(shard for own in places for shard in own.glob(f"{split}-*.parquet")) or whole
 
 
 def rows_of(records: Numbered, source: str) -> list[Row]:

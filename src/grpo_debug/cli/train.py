@@ -71,4 +71,4 @@ def train(
         terminal.fail(str(error))
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
-    display.conclude(result, out or given.get("output_dir"))
+    display.conclude(result)

@@ -70,7 +70,7 @@ class Display(logging.Handler):
         if self._live.is_started:
             self._live.update(self._panel(config, run))
 
-    def conclude(self, run: Result, out: object) -> None:
+    def conclude(self, run: Result) -> None:
         if self._evaluations_shown is None:  # not the first process
             return
         rewards, edge = _rewards(run), max(len(run.metrics) // 10, 1)
@@ -81,8 +81,8 @@ class Display(logging.Handler):
             self._print(_sample(sample, 200))
         for warning in run.warnings:
             terminal.say(self._errors, "warning", warning)
-        if out:
-            self._print(f"The model and the logs are in {out}. Its report.html plots them.")
+        if run.out:
+            self._print(f"The model and the logs are in {run.out}. Its report.html plots them.")
 
     def _print(self, line: str) -> None:
         self._console.print(Text(printable(line)), soft_wrap=True)

@@ -9,7 +9,7 @@ from grpo_debug.cli import terminal
 
 _TASKS = ("bandit", "sequence")
 _SWITCHES = ("gradient_checkpointing", "bf16", "use_cpu", "packing", "log_completions", "use_peft")
-_LISTS = ("task", "reward_funcs", "reward_weights", "report_to", "lora_target_modules")
+_LISTS = ("task", "reward_funcs", "reward_weights", "report_to", "lora_target_modules", "lora_targets")
 _PATHS = ("output_dir", "model_name_or_path", "dataset_name", "eval_data")
 
 
@@ -21,7 +21,10 @@ def settings_of(words: list[str]) -> dict[str, Any]:
         if word.startswith("--"):
             flag, has_value, value = word[2:].partition("=")
             name = flag.replace("-", "_")
-            found.setdefault(name, []).extend([value] if has_value else [])
+            found[name] = [
+                *(found.get(name, ()) if name in _LISTS else ()),
+                *[value] * bool(has_value),
+            ]  # the last wins
         else:
             is_task = word in _TASKS and (name in _SWITCHES or bool(found.get(name)))
             if found.get(name) and not is_task and name not in _LISTS:  # the flags in the help are gone from `words`

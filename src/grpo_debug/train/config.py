@@ -31,6 +31,7 @@ class Config:
     reward_weights: tuple[float, ...] = ()
     lora_rank: int = 0
     lora_alpha: float = 0.0  # 0 for twice the rank
+    lora_targets: tuple[str, ...] = ()  # the names of modules; none for every linear layer
     # Sampling
     steps: int = 100
     prompts_per_step: int = 4
@@ -48,6 +49,7 @@ class Config:
     lr: float = 1e-5
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: int = 0  # optimizer steps
+    min_lr_share: float = 0.0  # of `lr`, where a decay ends
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     # How it is computed
@@ -79,6 +81,7 @@ _MAY_BE_ZERO = _ALGORITHM_KEYS | {
     "lr",
     "weight_decay",
     "warmup_steps",
+    "min_lr_share",
     "dynamic_sampling",
 }
 _PATHS = ("model", "data", "eval_data")
@@ -116,17 +119,37 @@ def make(settings: Mapping[str, Any]) -> Config:
     return config
 
 
+def translated(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of one source, under our names. All that cannot be followed are named at once."""
+    problems = [
+        trl_names.refusal(name, value)
+        if trl_names.knows(name)
+        else ""
+        if name in (*_KINDS, "out")
+        else _unknown(name, value)
+        for name, value in settings.items()
+    ]
+    if any(problems):
+        raise TrainError("\n".join(filter(None, problems)))
+    return trl_names.renamed(settings)
+
+
+def _unknown(name: str, value: Any = None) -> str:
+    if isinstance(value, dict):
+        return f"The config has a section [{name}]. Put every setting at the top level."
+    close = difflib.get_close_matches(name, [*_KINDS, *trl_names.KNOWN], n=1, cutoff=0.7)
+    return f"There is no setting {name!r}. " + (f"Did you mean {close[0]}?" if close else "docs/train.md lists them.")
+
+
 def _checked(name: str, value: Any) -> Any:
     if name not in _KINDS:
-        close = difflib.get_close_matches(name, [*_KINDS, *trl_names.KNOWN], n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(_KINDS)}."
-        raise TrainError(f"There is no setting {name!r}. {hint}")
+        raise TrainError(_unknown(name))
     kind = _KINDS[name]
     if get_origin(kind) is tuple:
         items = value if isinstance(value, (list, tuple)) else [value]
         if name == "reward":
             return tuple(item if callable(item) else _located_reward(_of_kind(name, item, str)) for item in items)
-        return tuple(_of_kind(name, item, float) for item in items)
+        return tuple(_of_kind(name, item, get_args(kind)[0]) for item in items)
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
             raise TrainError(f"{name} is {value!r}; choose from {', '.join(filter(None, get_args(kind)))}.")
@@ -167,6 +190,8 @@ def _require_coherent(config: Config) -> None:
             raise TrainError(f"The task {config.task} brings its own model, data and reward. Leave out {extra[0]}.")
     elif missing := [f"--{name}" for name in ("model", "data", "reward") if not getattr(config, name)]:
         raise TrainError(f"Give {' and '.join(missing)}, or name a built-in task: bandit or sequence.")
+    if config.min_lr_share > 1:
+        raise TrainError(f"min_lr_share is {config.min_lr_share}; it is a share of lr, so it must be 1 or less.")
     samples = config.prompts_per_step * config.group_size
     if config.group_size < 2:
         raise TrainError("group_size is 1, and a lone sample has nothing to be compared with. Use 2 or more.")
@@ -213,10 +238,8 @@ def read_file(path: Path) -> dict[str, Any]:
 
 def beside(path: Path, written: Mapping[str, Any]) -> dict[str, Any]:
     """A file's settings under our names. Paths in it are looked for beside it first."""
-    settings = trl_names.renamed(written)
+    settings = translated(written)
     for name, value in settings.items():
-        if isinstance(value, dict):
-            raise TrainError(f"{path} has a section [{name}]. Put every setting at the top level.")
         if name in _PATHS and isinstance(value, str):
             settings[name] = _located(value, path.parent)
         elif name == "reward":
@@ -229,7 +252,8 @@ def to_settings(config: Config) -> dict[str, Any]:
     """Every setting as JSON holds it. A reward given as a function cannot be kept, and must be given again."""
     settings = {field.name: getattr(config, field.name) for field in fields(config) if field.name != "algorithm"}
     settings["reward"] = list(config.reward) if all(isinstance(spec, str) for spec in config.reward) else []
-    return {**settings, "reward_weights": list(config.reward_weights), **asdict(config.algorithm)}
+    lists = {"reward_weights": list(config.reward_weights), "lora_targets": list(config.lora_targets)}
+    return {**settings, **lists, **asdict(config.algorithm)}
 
 
 def resumed(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Config:

@@ -38,6 +38,7 @@ class Result:
     samples: list[Metrics]
     evaluations: list[Metrics]
     warnings: list[str] = field(default_factory=list)  # about its rewards, once it has ended
+    out: Path | None = None  # its folder
 
 
 Observer = Callable[[Config, Result], None]
@@ -62,8 +63,8 @@ def run(given: Mapping[str, Any], file: str | os.PathLike[str] | None, resume: b
     """`observer` is called before the first step and after each, in the first process only."""
     written = configs.read_file(Path(file)) if file else {}
     given = {name: value for name, value in given.items() if value is not None}
-    settings = (configs.beside(Path(file), written) if file else {}) | trl_names.renamed(given)
-    out = settings.pop("out", None)
+    settings = (configs.beside(Path(file), written) if file else {}) | configs.translated(given)
+    out, resume = settings.pop("out", None), bool(settings.pop("resume", False) or resume)
     folder = RunFolder(Path(str(out)).expanduser()) if out else None
     try:
         stored = folder.stored(resume) if folder else None
@@ -173,7 +174,8 @@ class _Session:
         if self._folder:
             self._folder.save_model(self._task.save)
             self._folder.write_page()
-        return replace(self._result(), warnings=list(self._health.warnings(self._logs[METRICS]).values()))
+        warnings = list(self._health.warnings(self._logs[METRICS]).values())
+        return replace(self._result(), warnings=warnings, out=self._folder.path if self._folder else None)
 
     def _result(self) -> Result:
         return Result(self._logs[METRICS], self._logs[SAMPLES], self._logs[EVALUATIONS])

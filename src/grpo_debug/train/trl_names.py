@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import logging
 import math
 import os
@@ -22,7 +24,7 @@ RENAMED = {
     "importance_sampling_level": "ratio",
     "learning_rate": "lr",
     "lora_r": "lora_rank",
-    "lr_scheduler_type": "lr_schedule",
+    "lora_target_modules": "lora_targets",
     "max_completion_length": "max_new_tokens",
     "max_prompt_length": "max_prompt_tokens",
     "max_steps": "steps",
@@ -44,15 +46,19 @@ _CHOICES: dict[str, dict[object, dict[str, Any]]] = {
         "dapo": {"aggregation": "token"},
         "dr_grpo": {"aggregation": "fixed_length"},
     },
+    "lr_scheduler_type": {
+        **{name: {"lr_schedule": name} for name in ("constant", "linear", "cosine")},
+        "constant_with_warmup": {"lr_schedule": "constant"},
+        "cosine_with_min_lr": {"lr_schedule": "cosine"},
+    },
+    "resume_from_checkpoint": {True: {"resume": True}, False: {}},
     "use_bias_correction_kl": {True: {"kl_estimator": "weighted_k3"}, False: {"kl_estimator": "k3"}},
     "bf16": {True: {"precision": "bfloat16"}, False: {"precision": "float32"}},
     "use_cpu": {True: {"device": "cpu"}, False: {}},
-    "report_to": {"none": {}, "tensorboard": {"tensorboard": True}},
     "use_peft": {True: {"use_peft": True}, False: {}},
     "eval_strategy": {"steps": {}, "no": {}, False: {}},  # YAML reads `no` as false
-    "save_strategy": {"steps": {}},
     "optim": {"adamw_torch": {}, "adamw_torch_fused": {}},
-    "dtype": {"float32": {}, "auto": {}, "bfloat16": {"precision": "bfloat16"}},
+    **{name: {"float32": {}, "auto": {}, "bfloat16": {"precision": "bfloat16"}} for name in ("dtype", "torch_dtype")},
     **{
         name: {value: {}}
         for name, value in {
@@ -62,8 +68,8 @@ _CHOICES: dict[str, dict[object, dict[str, Any]]] = {
             "dataset_test_split": "test",
             "dataset_train_split": "train",
             "disable_dropout": True,
-            "lora_dropout": 0,
-            "lora_target_modules": "all-linear",
+            "lora_task_type": "CAUSAL_LM",
+            "model_revision": "main",
             "repetition_penalty": 1,
             "shuffle_dataset": True,
             "top_k": 0,
@@ -77,17 +83,22 @@ _CHOICES: dict[str, dict[object, dict[str, Any]]] = {
     },
 }
 # They change nothing that is learnt. Every step is logged, with samples, and only the last checkpoint is kept.
-_IDLE = """attn_implementation disable_tqdm log_completions logging_first_step logging_steps logging_strategy
-num_completions_to_print per_device_eval_batch_size run_name save_total_limit""".split()
+_IDLE = """attn_implementation dataloader_drop_last dataloader_num_workers dataloader_pin_memory
+ddp_find_unused_parameters ddp_timeout disable_tqdm do_eval do_train gradient_checkpointing_kwargs hub_model_id
+hub_private_repo hub_strategy log_completions log_level logging_dir logging_first_step logging_steps logging_strategy
+num_completions_to_print overwrite_output_dir per_device_eval_batch_size run_name save_strategy
+save_total_limit""".split()
+_OWN_READING = ("lora_dropout", "lr_scheduler_kwargs", "report_to")
 _INSTEAD = {
     "loss_type": "`preset` has cispo and others.",
-    "resume_from_checkpoint": "Give `resume`.",
+    "resume_from_checkpoint": "It goes on from the last checkpoint in `output_dir`.",
     "steps_per_generation": "Give `prompts_per_step` and `minibatches`.",
     "generation_batch_size": "Give `prompts_per_step`.",
 }
-_LACKED = """chat_template_kwargs dataset_config deepspeed fsdp generation_kwargs hub_model_id load_in_4bit load_in_8bit
-min_p model_init_kwargs ref_model_mixup_alpha ref_model_sync_steps reward_model_name_or_path
+_LACKED = """chat_template_kwargs dataset_config deepspeed fsdp generation_kwargs load_in_4bit load_in_8bit
+min_p model_init_kwargs ref_model_mixup_alpha ref_model_sync_steps reward_model_name_or_path system_prompt
 top_entropy_quantile""".split()
+_AS_OURS = (("max_steps", -1), ("lora_target_modules", "all-linear"))
 _PEFT = {"lora_rank": 16, "lora_alpha": 32}
 # Where TRL's defaults are not ours: our name and its value there, and how to ask for that.
 _DEFAULTS = {
@@ -97,7 +108,7 @@ _DEFAULTS = {
     "aggregation": ("token", "--loss_type dapo"),
     "max_new_tokens": (512, "--max_completion_length 512"),
 }
-KNOWN = [*RENAMED, *_BATCH, *_CHOICES, "num_train_epochs"]
+KNOWN = [*RENAMED, *_BATCH, *_CHOICES, *_OWN_READING, "num_train_epochs"]
 
 log = logging.getLogger(__name__)
 
@@ -106,12 +117,14 @@ class _Updates(int):
     """A number of optimizer steps."""
 
 
+def knows(name: str) -> bool:
+    return name in (*KNOWN, *_IDLE, *_INSTEAD, *_LACKED) or name.startswith("vllm_")
+
+
 def renamed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of one source, a file or a call, under our names. `resolved` finishes them."""
+    """The settings of one source that are not refused, under our names. `resolved` finishes them."""
     ours: dict[str, Any] = {}
     givers: dict[str, str] = {}
-    if refusals := [words for name, value in settings.items() if (words := _refusal(name, value))]:
-        raise TrainError("\n".join(refusals))
     for name, value in settings.items():
         for own, meant in _meaning(name, value).items():
             if ours.setdefault(own, meant) is not meant and ours[own] != meant:
@@ -126,8 +139,17 @@ def _alone(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _refusal(name: str, value: Any) -> str:
+def _least_rate(value: Any) -> Any:
+    """On a command line, the table is given as JSON. None if it holds anything else."""
+    with contextlib.suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    return value.get("min_lr_rate", 0) if isinstance(value, dict) and value.keys() <= {"min_lr_rate"} else None
+
+
+def refusal(name: str, value: Any) -> str:
     advice = _INSTEAD.get(name, "Leave it out.")
+    if name == "lr_scheduler_kwargs" and _least_rate(value) is None:
+        return f"TRL's {name} = {value!r} is not offered here. It may hold `min_lr_rate` alone."
     if name in _CHOICES:
         if isinstance(_alone(value), (list, dict)) or _alone(value) not in _CHOICES[name]:
             offered = " or ".join(map(repr, _CHOICES[name]))
@@ -140,7 +162,16 @@ def _refusal(name: str, value: Any) -> str:
 def _meaning(name: str, value: Any) -> dict[str, Any]:
     if name in _CHOICES:
         return _CHOICES[name][_alone(value)]
-    if name in _IDLE or (name, value) == ("max_steps", -1):
+    if name == "lr_scheduler_kwargs":
+        return {"min_lr_share": _least_rate(value)}
+    if name == "report_to":
+        services = value if isinstance(value, list) else [value]
+        if others := [str(each) for each in services if each not in ("none", "tensorboard")]:
+            log.warning(f"Nothing is reported to {' or '.join(others)}. The metrics are in the run's folder.")
+        return {"tensorboard": True} if "tensorboard" in services else {}
+    if name == "lora_dropout" and value:
+        log.warning(f"lora_dropout = {value} is not applied: with dropout, each pass would be another policy.")
+    if name in (*_IDLE, "lora_dropout") or (name, _alone(value)) in _AS_OURS:
         return {}
     if name == "scale_rewards" and isinstance(value, bool):
         value = "group" if value else "none"
@@ -182,8 +213,11 @@ def resolved(settings: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str,
 
 
 def _test_split(source: str) -> dict[str, str]:
-    if source and (Path(source, "test").is_dir() or data.hub_shards(Path(source), "test")):
-        return {"eval_data": source}
+    try:
+        if source and (Path(source, "test").is_dir() or data.hub_shards(Path(source), "test")):
+            return {"eval_data": source}
+    except data.DataError as error:
+        raise TrainError(str(error)) from None
     log.warning("eval_steps is given, and there is nothing to evaluate on. Give --eval-data.")
     return {}
 

@@ -137,9 +137,12 @@ def _with_lora(model: Any, config: Config) -> Any:
     lora = peft.LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank,
-        target_modules="all-linear",
+        target_modules=list(config.lora_targets) or "all-linear",
         task_type="CAUSAL_LM",
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for GPT-2's layers
-        return peft.get_peft_model(model, lora)
+        try:
+            return peft.get_peft_model(model, lora)
+        except ValueError as error:
+            raise TrainError(f"LoRA cannot be added ({summary(error)}). Check the names of its modules.") from None
