@@ -78,10 +78,13 @@ def _check_size(source: Path, files: list[Path]) -> None:
 def hub_shards(folder: Path, split: str) -> list[Path]:
     """As a dataset's repository on the hub keeps a split: in shards, or in one file that is named after it."""
     places = folder, folder / "data"
+    shards = sorted(shard for own in places for shard in own.glob(f"{split}-*.parquet"))
+    if shards or (folder / split).is_dir() or (folder / "state.json").exists():  # the last two: a saved dataset
+        return shards
     whole = [file for own in places for kind in _KINDS if (file := own / f"{split}.{kind}").is_file()]
     if len(whole) > 1:
         raise DataError(f"{folder} has both {whole[0].name} and {whole[1].name}. Name the one to read.")
-    return sorted(shard for own in places for shard in own.glob(f"{split}-*.parquet")) or whole
+    return whole
 
 
 def rows_of(records: Numbered, source: str) -> list[Row]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from grpo_debug.check.rules import (
     advantage,
     answers,
+    drowning,
     exploits,
     incentives,
     kl,
@@ -19,13 +20,16 @@ from grpo_debug.check.rules import (
     rewards,
     sampling,
     scoring,
+    stopping,
 )
 
 _IN_ORDER = (
     sampling,
     scoring,
+    stopping,
     prompts,
     rewards,
+    drowning,
     incentives,
     exploits,
     answers,

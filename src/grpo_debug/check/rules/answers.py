@@ -45,7 +45,7 @@ def _in_conflict(run: Run, key: Key, where: Where) -> Failed | None:
         by_prompt[(*groups[number].prompt_ids,)].append(number)
     repeated = [numbers for ids, numbers in by_prompt.items() if ids and len(numbers) > 1]
     mixed = [numbers for numbers in repeated if len({key.golds[number] for number in numbers}) > 1]
-    if len(mixed) < max(len(repeated) / 2, 2) or not prompts.say_it_all(run):
+    if len(mixed) < max(len(repeated) / 2, 2) or not prompts.hide_nothing(run):
         return None
     seen = ", ".join(map(repr, dict.fromkeys(shortened(key.golds[number], 30) for number in mixed[0])))
     return Failed(

@@ -1,4 +1,4 @@
-"""Is the model asked as it expects to be, and is it left to finish its answer, and no more?"""
+"""Is the model asked as it expects to be?"""
 
 from __future__ import annotations
 
@@ -8,123 +8,30 @@ from collections import Counter
 
 import numpy as np
 
-from grpo_debug.check.facts import basics, graded, stillness
-from grpo_debug.check.facts.groups import tied_share
+from grpo_debug.check.facts import basics, graded
 from grpo_debug.check.facts.run import Run
 from grpo_debug.check.recording.schema import Where, at, require
 from grpo_debug.check.recording.transcript import Marks, Template
 from grpo_debug.check.rules import settings
 from grpo_debug.check.rules.base import Failed, Family, Passed
-from grpo_debug.samples.model import Group, Sample, shortened
+from grpo_debug.samples.model import Group, shortened
 from grpo_debug.samples.parts import FEWEST
 
 FAMILY = Family("Prompts and generation", needs_draws=True, is_about_the_task=True)
-_MOSTLY, _HOT = 0.9, 1.5
-_OFTEN, _MEANT = 0.25, np.log(0.3)  # of the completions; and the log-prob of a token that is no accident
+_OFTEN, _MOSTLY = 0.25, 0.9  # of the completions
+_HOT = 1.5  # a temperature
 
 
-def _sampler(run: Run, label: str) -> Where:
+def sampler_line(run: Run, label: str) -> Where:
     draws = graded.transcript(run).samples.all[0].draws
     return at(run.draws.calls[run.draws.call[draws[0]]].places, at=label) if draws else []
 
 
-def _marks(run: Run) -> Marks:
+def marks_seen(run: Run) -> Marks:
     marks = graded.transcript(run).marks
     require(marks, "no Hugging Face tokenizer was seen beside the sampler")
     assert marks is not None
     return marks
-
-
-def _is_graded_as_it_goes(run: Run) -> bool:
-    """A toy model that has yet to learn to stop is paid for its tokens, not for an answer, and learns all the same."""
-    written = graded.transcript(run)
-    if not any(grader.is_function for grader in written.graders):
-        return True
-    has_answers = any(grader.untried or graded.marks_answers(grader) for grader in written.graders)
-    return written.marks is None and not has_answers and not stillness.still_parts(run)
-
-
-@FAMILY.rule(
-    "mostly-truncated",
-    "warning",
-    wrong="The model has a stop token, and at least 90% of completions hit the length limit. It is a note "
-    "for a toy whose rewards vary, and look for no answer.",
-    effect="The rewards see unfinished answers. If truncated completions are masked, next to nothing is trained.",
-    fix="Raise the limit on new tokens, or ask for shorter answers. If the completions do end, check the stop token.",
-    masked_by=("wrong-stop-token", "unsampled-token-trained", "degenerate-group"),
-    needs_rollout=False,
-)
-def mostly_truncated(run: Run) -> Failed | Passed:
-    written = graded.transcript(run)
-    samples, share = written.samples.all, basics.truncated_share(written.samples)
-    require(written.stops and share is not None, "no stop token was seen")
-    require(len(samples) >= FEWEST, f"fewer than {FEWEST} samples were seen")
-    cut = [sample for sample in samples if sample.ending == "limit"]
-    detail = f"{len(cut)} of {len(samples)} completions hit the length limit"
-    if len(cut) < _MOSTLY * len(samples):
-        return Passed(detail)
-    limit = max(len(sample.ids) for sample in cut)
-    is_unseen = bool(run.recording.backwards) and not any(update.measured.unit.any() for update in run.updates)
-    tied, total = tied_share(run)
-    is_bare = lack_the_template(run)
-    is_toy = tied < total / 2 and not is_unseen and _is_graded_as_it_goes(run)
-    return Failed(
-        "almost every completion is cut off",
-        f"{detail}, of {limit}."
-        + " None of their tokens is trained, so they may be masked for it." * is_unseen
-        + " The prompts do not use the model's chat template, so it may not know when to stop." * is_bare,
-        {"truncated": len(cut), "samples": len(samples), "limit": limit},
-        _sampler(run, "drawn here"),
-        level="note" if is_toy else None,
-        settings=f"{settings.DATA * is_bare} {settings.LENGTH}",
-        groups=[number for number, group in enumerate(written.samples.groups) if group.is_truncated],
-    )
-
-
-def _goes_on_after(run: Run, sample: Sample, token: int) -> bool:
-    """In an episode of several turns, other text follows the end of a turn."""
-    if token not in sample.ids[:-1]:
-        return False
-    place = sample.ids.index(token)
-    if not sample.draws:
-        return True
-    before, after = (run.draws.context(draw) for draw in sample.draws[place : place + 2])
-    has_reply = before is not None and after is not None and len(after) > 1 and len(after) != len(before) + 1
-    return bool(run.draws.logp[sample.draws[place]] > _MEANT) and not has_reply
-
-
-@FAMILY.rule(
-    "wrong-stop-token",
-    "warning",
-    wrong="The model ends its turn, and generation goes on past it.",
-    effect="What follows the end of the turn is graded and trained as if it were the answer, and the completions run "
-    "to "
-    "the limit.",
-    fix="Stop on the token that the model ends its turn with: set the tokenizer's `eos_token`, and `eos_token_id` for "
-    "generation.",
-    masked_by=("unsampled-token-trained",),
-    needs_rollout=False,
-)
-def wrong_stop_token(run: Run) -> Failed | Passed:
-    marks, written = _marks(run), graded.transcript(run)
-    # A model may draw padding by accident, and only a run's draws show how sure it was.
-    closers = {marks.stop, marks.padding if run.draws.calls else None, marks.template and marks.template.closer}
-    samples = written.samples.all
-    passed = {t: {s for s in samples if _goes_on_after(run, s, t)} for t in closers if isinstance(t, int)}
-    require(passed, "the tokenizer has no token that ends a turn")
-    token = max(passed, key=lambda token: len(passed[token]))
-    if len(passed[token]) < max(_OFTEN * len(samples), 2):
-        return Passed(f"{len(passed[token])} of {len(samples)} completions go on past a token that ends a turn")
-    piece = written.samples.pieces.get(token, "").strip()
-    return Failed(
-        "generation goes on after the model has ended its turn",
-        f"In {len(passed[token])} of {len(samples)} completions the model writes {piece!r} (id {token}), and more is "
-        f"drawn. The tokenizer's stop token has the id {marks.stop}.",
-        {"token": token, "stop_token": marks.stop, "overrun": len(passed[token]), "samples": len(samples)},
-        _sampler(run, "drawn here"),
-        settings=settings.STOP,
-        groups=[number for number, group in enumerate(written.samples.groups) if passed[token] & {*group.samples}],
-    )
 
 
 _NO_TEMPLATE = "the model has a chat template, and the prompts do not use it"
@@ -194,7 +101,7 @@ def _common_flaw(run: Run, groups: list[Group], has_others: bool) -> str | None:
         return None
     key = graded.transcript(run).key
     is_one = key and key.is_read and len({*key.golds.values()}) == len({group.prompt for group in groups}) == 1
-    return _ONE_ROW if is_one and len(groups) >= FEWEST and say_it_all(run) else None
+    return _ONE_ROW if is_one and len(groups) >= FEWEST and hide_nothing(run) else None
 
 
 def _are_alike(run: Run, groups: list[Group]) -> bool:
@@ -211,8 +118,8 @@ def _hold_their_answers(run: Run, groups: list[Group]) -> bool:
     if not key or not key.is_read or len({*key.golds.values()}) < _FEWEST_GOLDS:
         return False
 
-    def marked(gold: str, number: int) -> int:
-        return len(re.findall(rf"{_MARK}{re.escape(gold)}(?!\w)", groups[number].prompt or "", re.IGNORECASE))
+    def marked(gold: str, number: int) -> bool:
+        return bool(re.search(rf"{_MARK}{re.escape(gold)}(?!\w)", groups[number].prompt or "", re.IGNORECASE))
 
     golds = {*key.golds.values()}
     return all(marked(gold, n) for n, gold in key.golds.items()) and not any(
@@ -220,16 +127,16 @@ def _hold_their_answers(run: Run, groups: list[Group]) -> bool:
     )
 
 
-def say_it_all(run: Run) -> bool:
+def hide_nothing(run: Run) -> bool:
     """Each completion is one turn, and the prompts are text in a chat template, with no place for an image in it."""
     written = graded.transcript(run)
-    groups = [group for group in written.samples.groups if group.samples[0].draws]
-    if not groups or not written.marks or not written.marks.template:
+    groups = written.samples.groups
+    if not groups[0].samples[0].draws or not written.marks or not written.marks.template:
         return False
-    added = {token for token, piece in written.samples.pieces.items() if re.fullmatch(r"<.+>", piece)} - {
-        written.marks.padding
-    }
-    has_slots = any(a == b in added for group in groups for a, b in itertools.pairwise(group.prompt_ids))
+    added = {token for token, piece in written.samples.pieces.items() if re.fullmatch(r"<.+>", piece)}
+    has_slots = any(
+        a == b != written.marks.padding and a in added for g in groups for a, b in itertools.pairwise(g.prompt_ids)
+    )
     ends = [(run.draws.context(s.draws[0]), run.draws.context(s.draws[-1]), s) for s in written.samples.all if s.draws]
     has_turns = any(a is not None and b is not None and len(b) > len(a) + len(s.draws) for a, b, s in ends)
     return not has_slots and not has_turns
@@ -288,7 +195,7 @@ def why_no_form(run: Run, column: int) -> tuple[str, str]:
     needs_rollout=False,
 )
 def prompt_format(run: Run) -> Failed | Passed:
-    marks, groups = _marks(run), graded.transcript(run).samples.groups
+    marks, groups = marks_seen(run), graded.transcript(run).samples.groups
     flaws = {number: _flaw(group, marks) for number, group in enumerate(groups) if group.prompt_ids}
     require(flaws, "the prompts' ids were not seen")
     if common := _common_flaw(run, groups, any(flaws.values())):
@@ -307,7 +214,7 @@ def prompt_format(run: Run) -> Failed | Passed:
         + f" By the template, a prompt ends with {wanted!r}."
         * (bool(wanted) and flaw == _UNOPENED),
         {"prompts": len(shown)},
-        _sampler(run, "given to the model here"),
+        sampler_line(run, "given to the model here"),
         fix=_FIXES.get(flaw),
         level="note" if flaw in (_NO_TEMPLATE, _ONE_ROW) else None,
         symptom_of=("reward-exploitable",) * (flaw == _GIVEN_AWAY),
