@@ -78,6 +78,14 @@ def test_the_checker_verifies_every_preset_with_no_critic(tiny, tmp_path, preset
     assert (report["verdict"], report["processes"]) == (verdict, int(processes)), report["audit"]
 
 
+def test_the_checker_verifies_thin_products_and_a_shared_prompt(tiny, tmp_path):
+    (tmp_path / "long.jsonl").write_text("\n".join(json.dumps({"prompt": "a b c d " * 17 + end}) for end in "abc"))
+    flags = tiny_models.flags(tiny_models.settings(tiny("wide"), out="run", data=tmp_path / "long.jsonl"))
+    options = "--format json --ignore mostly-truncated --ignore prompt-format".split()
+    report = json.loads(run_command(tmp_path, "check", *options, "-m", "grpo_debug", "--", "train", *flags).stdout)
+    assert report["verdict"] == "verified", report["audit"]
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.slow
 def test_the_checker_finds_nothing_wrong_with_reused_rollouts(tmp_path, preset):

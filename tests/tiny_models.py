@@ -20,7 +20,14 @@ ARCHITECTURES = {
     "llama": ("llama", {**_GROUPED, "tie_word_embeddings": True}),
     "wide": (
         "llama",
-        {**_GROUPED, "hidden_size": 256, "intermediate_size": 256, "mlp_bias": True, "initializer_range": 0.05},
+        {
+            **_GROUPED,
+            "hidden_size": 256,
+            "intermediate_size": 256,
+            "mlp_bias": True,
+            "initializer_range": 0.05,
+            "max_position_embeddings": 128,
+        },
     ),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}),  # with dropout
     "qwen2": ("qwen2", _GROUPED),  # with biases

@@ -28,7 +28,7 @@ def while_sampling(layer: nn.Linear) -> Callable[[Tensor, Tensor], object]:
     def product(rows: Tensor, out: Tensor) -> object:
         count = rows.shape[0]
         if not (can_trade and 1 < count <= _FEW):
-            return torch.mm(rows, weight.t(), out=out) if bias is None else torch.addmm(bias, rows, weight.t(), out=out)
+            return out.copy_(F.linear(rows, weight, bias))  # not `out=`, through which the checker loses the pass
         if count <= _VERY_FEW:
             columns = weight.mm(rows.t())
         else:
