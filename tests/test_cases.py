@@ -38,7 +38,7 @@ def test_turns_that_are_alike_by_chance_are_no_fault(name, seed, tmp_path):
 
 
 def test_every_check_has_a_firing_case_and_a_near_miss():
-    assert len(RULES) == 53
+    assert len(RULES) == 55
     assert {check for case in CASES for check in case.expect} == RULES.keys()
     assert {check for case in CASES for check in case.passes} == RULES.keys()
 

@@ -41,7 +41,7 @@ def test_a_block_runs_to_its_end_unchanged_and_leaves_nothing_behind(tmp_path):
         with pytest.raises(AssertionError, match="when the `with` block ends"):
             report.assert_clean()
     report.assert_clean("unverified")
-    assert (report.rollouts, len(report.passed)) == (3, 44)
+    assert (report.rollouts, len(report.passed)) == (3, 45)
     assert all(map(torch.equal, watched.parameters(), run(COPIER, tmp_path)["policy"].parameters()))
     assert ((torch.nn.Module._call_impl, torch.compile), tape_size()) == (hooks, before)
 
