@@ -21,10 +21,9 @@ def settings_of(words: list[str]) -> dict[str, Any]:
         if word.startswith("--"):
             flag, has_value, value = word[2:].partition("=")
             name = flag.replace("-", "_")
-            found[name] = [
-                *(found.get(name, ()) if name in _LISTS else ()),
-                *[value] * bool(has_value),
-            ]  # the last wins
+            if name not in _LISTS:
+                found.pop(name, None)  # the last wins
+            found.setdefault(name, []).extend([value] if has_value else [])
         else:
             is_task = word in _TASKS and (name in _SWITCHES or bool(found.get(name)))
             if found.get(name) and not is_task and name not in _LISTS:  # the flags in the help are gone from `words`

@@ -121,17 +121,15 @@ def make(settings: Mapping[str, Any]) -> Config:
 
 def translated(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of one source, under our names. All that cannot be followed are named at once."""
-    problems = [
-        trl_names.refusal(name, value)
-        if trl_names.knows(name)
-        else ""
-        if name in (*_KINDS, "out")
-        else _unknown(name, value)
-        for name, value in settings.items()
-    ]
-    if any(problems):
-        raise TrainError("\n".join(filter(None, problems)))
+    if problems := [words for name, value in settings.items() if (words := _problem(name, value))]:
+        raise TrainError("\n".join(problems))
     return trl_names.renamed(settings)
+
+
+def _problem(name: str, value: Any) -> str:
+    if trl_names.knows(name):
+        return trl_names.refusal(name, value)
+    return "" if name in (*_KINDS, "out") else _unknown(name, value)
 
 
 def _unknown(name: str, value: Any = None) -> str:

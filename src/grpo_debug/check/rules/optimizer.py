@@ -214,10 +214,11 @@ def update_rounded_away(run: Run) -> Failed | Passed:
     is_about_the_task=True,
 )
 def rate_too_low(run: Run) -> Failed | Passed:
-    moves = [step.movement for step in basics.telling_steps(run) if step.movement]
+    steps = basics.telling_steps(run)
+    moves = [step.movement for step in steps if step.movement]
     require(moves, "no step of a torch optimizer was seen with a signal")
     rate, largest = max(move.peak_rate for move in moves), max(move.largest for move in moves)
-    is_adapter, step = any(move.from_zero for move in moves), basics.telling_steps(run)[0]
+    is_adapter, step = any(move.from_zero for move in moves), steps[0]
     detail = f"the learning rate peaks at {rate:.3g}, and the largest change of a sampled weight was {largest:.2g}"
     if (rate > _USUAL_RATE if is_adapter else rate >= _USUAL_RATE / 10) or largest > _LONGEST_STEP * rate:
         return Passed(detail)

@@ -15,6 +15,8 @@ from grpo_debug.samples.model import Group, Samples
 
 _SHORTEST_QUESTION = 8  # characters
 
+Column = tuple[bool, str, dict[int, Any]]  # whether it is read, its name, and its value by group
+
 
 def cells(own: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, item in own.items():
@@ -72,14 +74,16 @@ def find(function: RewardFunction, samples: Samples) -> tuple[dict[str, dict[int
     }, questions
 
 
-def key(functions: list[RewardFunction], samples: Samples) -> Key | None:
-    """A column that a function reads comes before one that none does."""
-    columns = [
+def columns_of(functions: list[RewardFunction], samples: Samples) -> list[Column]:
+    """Those that a function reads come before those that none does."""
+    found = [
         (f.reads(name.partition(".")[0]), name, own) for f in functions for name, own in find(f, samples)[0].items()
     ]
-    if not columns:
-        return None
-    is_read, name, values = max(columns, key=lambda column: column[0])
+    return sorted(found, key=lambda column: not column[0])
+
+
+def key(column: Column, samples: Samples) -> Key:
+    is_read, name, values = column
     given = [None if sample.ending == "limit" else final_answer(sample.text or "") for sample in samples.all]
     return Key(name, is_read, {n: answer_in(gold) for n, gold in values.items() if gold not in (None, "")}, given)
 

@@ -97,18 +97,14 @@ def add_functions(
     if not transcript.marks:
         wording.spell_by_characters(samples)
     _add_parts(samples, [function.name for function in functions], matching.values_of(functions, samples.all), is_sum)
-    columns = [
-        (not f.reads(name.partition(".")[0]), name, values)
-        for f in functions
-        for name, values in golds.find(f, samples)[0].items()
-    ]
-    for _, name, values in sorted(columns, key=lambda column: column[0]):
+    columns = golds.columns_of(functions, samples)
+    for _, name, values in columns:
         # What is the same for every prompt is a setting, and may be a secret such as a judge's key.
         is_shown = len(set(map(repr, values.values()))) > 1 or None in values.values()
         for number, value in values.items() if is_shown else ():
             if len(gold := samples.groups[number].gold) < _GOLDS_SHOWN:
                 gold[name] = typed(value)
-    transcript.key = golds.key(functions, samples)
+    transcript.key = golds.key(columns[0], samples) if columns else None
     transcript.graders = [_tried(function, samples, tokenizer, untried) for function in functions]
 
 
